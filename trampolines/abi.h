@@ -10,6 +10,7 @@
 #define KPAC_SVC_SIGN_CACHED	0x9b0	/* x16 with x17; fills the cache */
 #define KPAC_SVC_AUTH_CACHED	0x9b1
 #define KPAC_REQUEST_V2		0x2000000ac	/* in x8, with those two */
+#define KPAC_SITE_TAG		0x5173	/* in x14, above the site's address, for the log */
 
 #define KPAC_ADDRESS_MASK	0xffffffffffff
 

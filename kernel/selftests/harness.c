@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Usage: PROGRAM [TEST]... */
 #include <sys/klog.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 #include <time.h>
 
@@ -131,13 +132,14 @@ u64 proc_kb(const char *path, const char *field)
 	return strtoull(strstr(text, field) + strlen(field), NULL, 10);
 }
 
-bool kernel_logged(const char *text)
+const char *kernel_logged(const char *text)
 {
 	static char log[1 << 20];
-	int size = klogctl(3 /* read all */, log, sizeof(log));
+	int size = klogctl(3 /* read all */, log, sizeof(log) - 1);
 
 	CHECK(size >= 0);
-	return memmem(log, size, text, strlen(text));
+	log[size] = 0;
+	return strstr(log, text);
 }
 
 void need_root(void)
@@ -163,6 +165,13 @@ void need_cpus(int count)
 {
 	if (sysconf(_SC_NPROCESSORS_ONLN) < count)
 		skip("needs more CPUs");
+}
+
+void need_tracing(void)
+{
+	need_disruption();
+	if (access(TRACING "events", F_OK) && mount("tracefs", TRACING, "tracefs", 0, NULL))
+		skip("needs tracing");
 }
 
 void set(const char *setting, const char *value)

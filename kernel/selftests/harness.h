@@ -21,6 +21,7 @@
 #include <unistd.h>
 
 #define SYSFS		"/sys/kernel/kpac/"
+#define TRACING		"/sys/kernel/tracing/"
 #define ARRAY_SIZE(a)	(sizeof(a) / sizeof((a)[0]))
 #define PAGE		((size_t)getpagesize())
 
@@ -64,7 +65,7 @@ const char *read_text(const char *path);
 bool write_text(const char *path, const char *text);
 u64 read_number(const char *path);
 u64 proc_kb(const char *path, const char *field);
-bool kernel_logged(const char *text);
+const char *kernel_logged(const char *text);
 
 #define counter(name)	read_number(SYSFS "stats/" name)
 
@@ -73,6 +74,7 @@ void need_root(void);
 void need_disruption(void);
 void need_patience(void);
 void need_cpus(int count);
+void need_tracing(void);
 void set(const char *setting, const char *value);
 
 /* mappings.c */

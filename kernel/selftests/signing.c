@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Signatures, keys, and what a failure does. */
-#include <sys/mount.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 
@@ -152,49 +150,6 @@ TEST(failure_cannot_be_ignored)
 	sigprocmask(SIG_BLOCK, &all, NULL);
 	signal(SIGILL, SIG_IGN);
 	CHECK(was_rejected(IN_CHILD(svc_auth(forge(POINTER, MODIFIER), MODIFIER))));
-}
-
-TEST(failure_is_logged_as_one_line)
-{
-	u64 forged = forge(POINTER, MODIFIER);
-	char line[200];
-
-	need_root();
-	prctl(PR_SET_NAME, "two\nlines");
-
-	/* The log is rate-limited, and earlier tests have failed too. */
-	for (int attempt = 0; attempt < 20; attempt++, sleep(1)) {
-		pid_t child = fork();
-
-		if (!child)
-			svc_auth(forged, MODIFIER);
-		wait_for(child);
-		sprintf(line, "two\\nlines[%d]: authentication failed at pc %lx: pointer %016lx",
-			child, (u64)svc_auth_instruction, forged);
-		if (kernel_logged(line))
-			return;
-	}
-	CHECK(!"logged");
-}
-
-#define TRACING "/sys/kernel/tracing/"
-
-TEST(failure_is_traced)
-{
-	u64 forged = forge(POINTER, MODIFIER);
-	char line[200];
-
-	need_disruption();
-	if (access(TRACING "events", F_OK) && mount("tracefs", TRACING, "tracefs", 0, NULL))
-		skip("needs tracing");
-
-	CHECK(write_text(TRACING "events/kpac/kpac_auth_failure/enable", "1"));
-	IN_CHILD(svc_auth(forged, MODIFIER));
-	CHECK(write_text(TRACING "events/kpac/kpac_auth_failure/enable", "0"));
-
-	sprintf(line, "kpac_auth_failure: pc=%lx pointer=%016lx modifier=%lx",
-		(u64)svc_auth_instruction, forged, MODIFIER);
-	CHECK(strstr(read_text(TRACING "trace"), line));
 }
 
 static void *check_print(void *print)

@@ -9,8 +9,8 @@ from tests.support.tools import REPOSITORY, require, run_tool
 KERNEL = REPOSITORY / "kernel"
 ABI_HEADER = KERNEL / "src/arch/arm64/include/uapi/asm/kpac_abi.h"
 SUITES = (
-    *("signing", "transparency", "mailbox", "cache", "cache_v2", "keypage", "secrecy", "budget"),
-    *("service", "suspend"),
+    *("signing", "report", "transparency", "mailbox", "cache", "cache_v2", "keypage", "secrecy"),
+    *("budget", "service", "suspend"),
 )
 
 _SOURCE = KERNEL / "selftests"

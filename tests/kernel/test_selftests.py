@@ -12,7 +12,7 @@ LONG = {
     "ten_thousand_threads_stay_within_the_cap": "budget",
     "ten_thousand_processes_leak_nothing": "service",
 }
-IN_THE_MATRIX = {"failure_is_traced", "gigantic_pages_come_and_go"}
+IN_THE_MATRIX = {"gigantic_pages_come_and_go"}
 ON_THE_BIG_MACHINE = (
     "transparency sve_state_is_kept",
     "service count_takes_the_highest_cpus each_core_serves_its_list",

@@ -150,6 +150,12 @@ void kpac_table_put(struct kpac_table *table);
 void kpac_v1_fill(u64 signed_pointer, u64 modifier);
 bool kpac_v2_fill(struct kpac_pair *pair);
 
+/* failure.c */
+void kpac_reject(struct pt_regs *regs, u16 imm, u64 pointer, u64 modifier);
+
+/* site.c */
+char *kpac_describe_site(unsigned long site);
+
 /* header.c */
 unsigned long kpac_common_header(const struct kpac_mm *kmm);
 void kpac_common_free(struct kpac_mm *kmm);

@@ -7,48 +7,16 @@
  * or restart here, and SVE and SME state stays live. A single step ends after
  * the SVC by itself, since the CPU has cleared SPSR.SS.
  */
-#include <linux/printk.h>
-#include <linux/sched/signal.h>
-
 #include <asm/daifflags.h>
-#include <asm/insn.h>
 #include <asm/ptrace.h>
 
 #include "kpac.h"
-
-#define CREATE_TRACE_POINTS
-#include <trace/events/kpac.h>
 
 DEFINE_PER_CPU(u64, kpac_stats[KPAC_NR_STATS]);
 
 static __always_inline bool is_auth(u16 imm)
 {
 	return imm & 1;
-}
-
-/* As with FEAT_FPAC the PC stays put, so a handler that returns fails again. */
-static noinline void reject(struct pt_regs *regs, u64 pointer, u64 modifier)
-{
-	char comm[TASK_COMM_LEN];
-
-	regs->pc -= AARCH64_INSN_SIZE;
-
-	this_cpu_inc(kpac_stats[KPAC_AUTH_FAILURES]);
-	trace_kpac_auth_failure(regs->pc, pointer, modifier);
-	get_task_comm(comm, current);
-	pr_warn_ratelimited("%*pE[%d]: authentication failed at pc %llx: pointer %016llx, modifier %llx\n",
-			    (int)strlen(comm), comm, task_pid_nr(current),
-			    regs->pc, pointer, modifier);
-
-	if (READ_ONCE(kpac_failure_signal) == SIGKILL) {
-		force_sig(SIGKILL);
-		return;
-	}
-
-	/* Keep an earlier fault's syndrome out of the signal frame. */
-	current->thread.fault_address = 0;
-	current->thread.fault_code = 0;
-	force_sig_fault(SIGILL, ILL_ILLOPN, (void __user *)regs->pc);
 }
 
 /* Answer in *@reg. Returns false if the pointer was not genuine. */
@@ -71,9 +39,9 @@ static noinline void v2_request(struct pt_regs *regs, u16 imm)
 	u64 result = regs->regs[16];
 
 	if (!answer(imm, &result, pair.modifier, &pair.pointer))
-		reject(regs, result, pair.modifier);
+		kpac_reject(regs, imm, result, pair.modifier);
 	else if (!kpac_v2_fill(&pair))
-		reject(regs, pair.pointer, pair.modifier);
+		kpac_reject(regs, imm, pair.pointer, pair.modifier);
 	else
 		regs->regs[16] = result;
 }
@@ -96,7 +64,7 @@ static noinline void stub_request(struct pt_regs *regs, u16 imm)
 	}
 
 	if (!answer(imm, &regs->regs[16], modifier, &signed_pointer))
-		reject(regs, regs->regs[16], modifier);
+		kpac_reject(regs, imm, regs->regs[16], modifier);
 	else if (cached)
 		kpac_v1_fill(signed_pointer, modifier);
 }
@@ -116,5 +84,5 @@ void do_el0_kpac(struct pt_regs *regs, unsigned long esr)
 
 	local_daif_restore(DAIF_PROCCTX);
 	if (!answer(imm, &regs->regs[30], regs->sp, &signed_pointer))
-		reject(regs, regs->regs[30], regs->sp);
+		kpac_reject(regs, imm, regs->regs[30], regs->sp);
 }

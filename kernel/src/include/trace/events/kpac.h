@@ -9,24 +9,26 @@
 
 TRACE_EVENT(kpac_auth_failure,
 
-	TP_PROTO(u64 pc, u64 pointer, u64 modifier),
+	TP_PROTO(u64 pc, u64 pointer, u64 modifier, const char *site),
 
-	TP_ARGS(pc, pointer, modifier),
+	TP_ARGS(pc, pointer, modifier, site),
 
 	TP_STRUCT__entry(
 		__field(u64, pc)
 		__field(u64, pointer)
 		__field(u64, modifier)
+		__dynamic_array(char, site, strlen(site) + 1)
 	),
 
 	TP_fast_assign(
 		__entry->pc = pc;
 		__entry->pointer = pointer;
 		__entry->modifier = modifier;
+		memcpy(__get_str(site), site, strlen(site) + 1);
 	),
 
-	TP_printk("pc=%llx pointer=%016llx modifier=%llx",
-		  __entry->pc, __entry->pointer, __entry->modifier)
+	TP_printk("pc=%llx pointer=%016llx modifier=%llx site=%s",
+		  __entry->pc, __entry->pointer, __entry->modifier, __get_str(site))
 );
 
 #endif /* _TRACE_KPAC_H */

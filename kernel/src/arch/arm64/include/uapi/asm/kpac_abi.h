@@ -17,6 +17,12 @@
 /* In x8, makes either of the last two a version 2 request. */
 #define KPAC_REQUEST_V2		0x2000000ac
 
+/*
+ * In the top 16 bits of x14, for any of the last four: the low 48 are the
+ * address of the site that asks. Only the report of a failure uses it.
+ */
+#define KPAC_SITE_TAG		0x5173
+
 /* The signature takes the bits above these. */
 #define KPAC_ADDRESS_MASK	0xffffffffffff
 

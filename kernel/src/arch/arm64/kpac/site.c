@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * An address in the current process, in terms that outlive the process:
+ *
+ *   /usr/lib/libz.so.1+0x5e10 build-id 7f3a...
+ *
+ * A mapping gives only an offset in its file. Symbols and line tables go by the
+ * ELF virtual address, which differs by another amount in each segment, so the
+ * program headers have to be read. They come from the file, since they need not
+ * be mapped. The file is the user's, and may hold anything or be changing: each
+ * field is read once, and the number of reads is bounded.
+ */
+#include <linux/ctype.h>
+#include <linux/dcache.h>
+#include <linux/elf.h>
+#include <linux/file.h>
+#include <linux/fs.h>
+#include <linux/mm.h>
+#include <linux/slab.h>
+#include <linux/version.h>
+
+#include "kpac.h"
+
+#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 7, 0)
+#define file_user_path(file)	(&(file)->f_path)
+#endif
+
+#define MAX_READS	256
+#define MAX_BUILD_ID	64	/* bytes; the most that %*phN prints */
+#define MAX_SHOWN_PATH	512	/* with the rest, it fits one line of the log */
+#define ESCAPE_SIZE	4	/* \ooo */
+#define DELETED		" (deleted)"
+
+#define NOTE_GNU_BUILD_ID	3
+
+struct site {
+	char text[MAX_SHOWN_PATH + 2 * MAX_BUILD_ID + 64];	/* first, for kfree() */
+	int length;
+
+	struct file *file;
+	u64 offset;
+	int reads_left;
+
+	bool has_address;
+	u64 address;
+	u8 build_id[MAX_BUILD_ID];
+	int build_id_size;
+
+	char path[PATH_MAX];
+};
+
+/* Reading a device could have effects, and __kernel_read() warns of what it cannot read. */
+static bool may_read(const struct vm_area_struct *vma)
+{
+	const struct file *file = vma->vm_file;
+
+	return (vma->vm_flags & (VM_MAYEXEC | VM_IO | VM_PFNMAP)) == VM_MAYEXEC &&
+	       S_ISREG(file_inode(file)->i_mode) && (file->f_mode & FMODE_READ) &&
+	       file->f_op->read_iter && !file->f_op->read;
+}
+
+/* The lock is dropped before the file is read, which may take long or fault. */
+static bool find_file(struct site *site, unsigned long address)
+{
+	struct mm_struct *mm = current->mm;
+	struct vm_area_struct *vma;
+
+	if (mmap_read_lock_killable(mm))
+		return false;
+
+	vma = vma_lookup(mm, address);
+	if (vma && vma->vm_file) {
+		site->file = get_file(vma->vm_file);
+		site->offset = ((u64)vma->vm_pgoff << PAGE_SHIFT) + address - vma->vm_start;
+		site->reads_left = may_read(vma) ? MAX_READS : 0;
+	}
+	mmap_read_unlock(mm);
+	return site->file;
+}
+
+static bool read_at(struct site *site, u64 offset, void *to, size_t size)
+{
+	loff_t position = offset;
+
+	if (!site->reads_left || offset > MAX_LFS_FILESIZE - size)
+		return false;
+
+	site->reads_left--;
+	return __kernel_read(site->file, to, size, &position) == size;
+}
+
+static void find_build_id(struct site *site, const Elf64_Phdr *segment)
+{
+	u64 align = segment->p_align == 8 ? 8 : 4;
+	struct {
+		Elf64_Nhdr header;
+		char name[4];
+	} note;
+
+	for (u64 at = 0; at + sizeof(note) <= segment->p_filesz; ) {
+		u64 size;
+
+		if (!read_at(site, segment->p_offset + at, &note, sizeof(note)))
+			return;
+
+		size = note.header.n_descsz;
+		at = ALIGN(at + sizeof(note.header) + note.header.n_namesz, align);
+		if (note.header.n_type == NOTE_GNU_BUILD_ID && note.header.n_namesz == 4 &&
+		    !memcmp(note.name, "GNU", 4)) {
+			if (size <= MAX_BUILD_ID && at + size <= segment->p_filesz &&
+			    read_at(site, segment->p_offset + at, site->build_id, size))
+				site->build_id_size = size;
+			return;
+		}
+		at = ALIGN(at + size, align);
+	}
+}
+
+static void read_elf(struct site *site)
+{
+	Elf64_Phdr segment;
+	Elf64_Ehdr elf;
+
+	if (!read_at(site, 0, &elf, sizeof(elf)) || memcmp(elf.e_ident, ELFMAG, SELFMAG) ||
+	    elf.e_ident[EI_CLASS] != ELFCLASS64 || elf.e_phentsize != sizeof(segment))
+		return;
+
+	for (int i = 0; i < elf.e_phnum; i++) {
+		if (!read_at(site, elf.e_phoff + i * sizeof(segment), &segment, sizeof(segment)))
+			return;
+
+		if (segment.p_type == PT_NOTE && !site->build_id_size)
+			find_build_id(site, &segment);
+
+		/* Should two segments load the byte, the one that can be run is meant. */
+		if (segment.p_type == PT_LOAD && site->offset >= segment.p_offset &&
+		    site->offset - segment.p_offset < segment.p_filesz &&
+		    (!site->has_address || (segment.p_flags & PF_X))) {
+			site->address = segment.p_vaddr + site->offset - segment.p_offset;
+			site->has_address = true;
+		}
+	}
+}
+
+static __printf(2, 3) void append(struct site *site, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	site->length += vscnprintf(site->text + site->length, sizeof(site->text) - site->length,
+				   format, arguments);
+	va_end(arguments);
+}
+
+static bool is_plain(u8 c)
+{
+	return isascii(c) && isgraph(c) && c != '\\';
+}
+
+/* One word of ASCII, with octal escapes as in /proc/mounts. A long path loses its start. */
+static void append_path(struct site *site, const u8 *path, size_t size)
+{
+	size_t start = size, shown = 0;
+
+	while (start && shown + ESCAPE_SIZE <= MAX_SHOWN_PATH)
+		shown += is_plain(path[--start]) ? 1 : ESCAPE_SIZE;
+	if (start)
+		append(site, "...");
+	for (; start < size; start++)
+		append(site, is_plain(path[start]) ? "%c" : "\\%03o", path[start]);
+}
+
+static void describe(struct site *site)
+{
+	const struct path *path = file_user_path(site->file);
+	/* Asked first: a name that has gone does not come back. */
+	bool deleted = d_unlinked(path->dentry) || path->dentry->d_inode->i_nlink == 0;
+	char *name = d_path(path, site->path, sizeof(site->path));
+	size_t size;
+
+	if (IS_ERR(name)) {
+		name = site->path;
+		snprintf(name, sizeof(site->path), ".../%pd", path->dentry);
+	}
+
+	size = strlen(name);
+	if (deleted && size > strlen(DELETED) && !strcmp(name + size - strlen(DELETED), DELETED))
+		size -= strlen(DELETED);
+	append_path(site, name, size);
+
+	if (site->has_address)
+		append(site, "+0x%llx", site->address);
+	else
+		append(site, " offset 0x%llx", site->offset);
+	if (site->build_id_size)
+		append(site, " build-id %*phN", site->build_id_size, site->build_id);
+	if (deleted)
+		append(site, DELETED);
+}
+
+/* Returns text for kfree(), or NULL if no file is mapped there or memory is short. May sleep. */
+char *kpac_describe_site(unsigned long address)
+{
+	struct site *site = kzalloc(sizeof(*site), GFP_KERNEL | __GFP_NORETRY | __GFP_NOWARN);
+
+	if (!site || !find_file(site, address)) {
+		kfree(site);
+		return NULL;
+	}
+
+	read_elf(site);
+	describe(site);
+	fput(site->file);
+	return site->text;
+}
