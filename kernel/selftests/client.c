@@ -103,11 +103,9 @@ int sign_many(int count)
 	return misses;
 }
 
-bool mailbox_ask(u64 op, u64 pointer, u64 modifier, u64 *result)
+static bool ask(struct mailbox *mailbox, uint32_t spins, u64 op, u64 pointer, u64 modifier,
+		u64 *result)
 {
-	struct mailbox *mailbox = header() ? header()->mailbox : NULL;
-	uint32_t spins = mailbox ? mailbox->spins : 0;
-
 	if (!spins)
 		return false;
 
@@ -121,6 +119,21 @@ bool mailbox_ask(u64 op, u64 pointer, u64 modifier, u64 *result)
 	}
 	*result = mailbox->cipher;
 	return mailbox->tweak == modifier;
+}
+
+bool mailbox_ask(u64 op, u64 pointer, u64 modifier, u64 *result)
+{
+	struct mailbox *mailbox = header() ? header()->mailbox : NULL;
+
+	return mailbox && ask(mailbox, mailbox->spins, op, pointer, modifier, result);
+}
+
+/* Waits whatever the kernel advises, and long enough for a busy host to run the service core. */
+bool mailbox_insist(u64 op, u64 pointer, u64 modifier, u64 *result)
+{
+	struct mailbox *mailbox = header() ? header()->mailbox : NULL;
+
+	return mailbox && ask(mailbox, 1 << 21, op, pointer, modifier, result);
 }
 
 u64 rcsc_sign(u64 pointer, u64 modifier)
@@ -165,7 +178,7 @@ bool is_served(double seconds)
 	u64 result, expected = svc_sign(POINTER, MODIFIER);
 	double deadline = now() + seconds;
 
-	while (!mailbox_ask(KPAC_OP_SIGN, POINTER, MODIFIER, &result)) {
+	while (!mailbox_insist(KPAC_OP_SIGN, POINTER, MODIFIER, &result)) {
 		CHECK(request(KPAC_SVC_SIGN_RCSC, POINTER, MODIFIER) == expected);
 		if (now() > deadline)
 			return false;

@@ -66,6 +66,7 @@ struct header *warm_cache(void);
 int sign_many(int count);
 
 bool mailbox_ask(u64 op, u64 pointer, u64 modifier, u64 *result);
+bool mailbox_insist(u64 op, u64 pointer, u64 modifier, u64 *result);
 u64 rcsc_sign(u64 pointer, u64 modifier);
 u64 rcsc_auth(u64 pointer, u64 modifier);
 void need_service_core(void);

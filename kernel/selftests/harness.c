@@ -9,6 +9,7 @@
 
 #define TIMEOUT		600	/* seconds; generous, for emulators */
 #define EXIT_SKIP	4
+#define NUMBER_VARIABLE	"KPAC_TEST_NUMBER"
 
 static struct {
 	const char *name;
@@ -21,6 +22,7 @@ static struct {
 	char *value;
 } settings[] = {
 	{ .path = SYSFS "failure_signal" },
+	{ .path = SYSFS "failure_limit" },
 	{ .path = SYSFS "cache_table_kb" },
 	{ .path = SYSFS "cache_process_kb" },
 	{ .path = SYSFS "cache_total_kb" },
@@ -185,10 +187,9 @@ void set(const char *setting, const char *value)
 	CHECK(write_text(path, value));
 }
 
-static bool run(int number, const char *name, void (*function)(void))
+/* Put the settings back, and print the verdict for a wait status. */
+static bool conclude(int number, const char *name, int status)
 {
-	int status = IN_CHILD(alarm(TIMEOUT); function());
-
 	for (size_t i = 0; i < ARRAY_SIZE(settings); i++) {
 		if (settings[i].value && strcmp(settings[i].value, read_text(settings[i].path)))
 			CHECK(write_text(settings[i].path, settings[i].value));
@@ -204,6 +205,19 @@ static bool run(int number, const char *name, void (*function)(void))
 	return !status;
 }
 
+/* Under one key, the tests' failures would add up to the limit. */
+static bool run_with_new_key(int number, const char *program, const char *name)
+{
+	char text[16];
+	int status;
+
+	sprintf(text, "%d", number);
+	status = IN_CHILD(setenv(NUMBER_VARIABLE, text, true);
+			  execl("/proc/self/exe", program, name, NULL);
+			  raise(SIGABRT));
+	return WIFSIGNALED(status) ? conclude(number, name, status) : !status;
+}
+
 static bool is_chosen(const char *name, char **argv)
 {
 	if (!argv[1])
@@ -217,12 +231,14 @@ static bool is_chosen(const char *name, char **argv)
 
 int main(int argc, char **argv)
 {
+	const char *number = getenv(NUMBER_VARIABLE);
 	struct rlimit core;
 	bool passed = true;
 	int count = 0;
 
 	setvbuf(stdout, NULL, _IOLBF, 0);
-	puts("TAP version 13");
+	if (!number)
+		puts("TAP version 13");
 
 	/* Elsewhere a request would be taken for a system call. */
 	if (access(SYSFS "abi", F_OK)) {
@@ -241,8 +257,12 @@ int main(int argc, char **argv)
 	}
 
 	for (int i = 0; i < nr_tests; i++) {
-		if (is_chosen(tests[i].name, argv))
-			passed &= run(++count, tests[i].name, tests[i].function);
+		if (!is_chosen(tests[i].name, argv))
+			continue;
+		if (number)
+			return !conclude(atoi(number), tests[i].name,
+					 IN_CHILD(alarm(TIMEOUT); tests[i].function()));
+		passed &= run_with_new_key(++count, argv[0], tests[i].name);
 	}
 	if (count < argc - 1) {
 		puts("Bail out! No such test.");

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * A test is a function that returns if all is well. Each runs in a new process,
- * and the harness puts back any setting that it changes. Output is TAP.
+ * A test is a function that returns if all is well. Each runs in a new process
+ * with a new key, and the harness puts back any setting that it changes. Output
+ * is TAP.
  */
 #ifndef HARNESS_H
 #define HARNESS_H

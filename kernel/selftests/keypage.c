@@ -210,6 +210,7 @@ static void check_table_is_genuine(void)
 
 TEST(garbage_in_the_log_forges_nothing)
 {
+	set("failure_limit", "0");
 	survive_failures();
 	for (int round = 0; round < 300; round++) {
 		union log *log = own_log();
@@ -246,6 +247,7 @@ TEST(racing_thread_cannot_win)
 	union log *log;
 
 	need_cpus(2);
+	set("failure_limit", "0");
 	survive_failures();
 	log = own_log();
 	contested = svc_sign(POINTER, MODIFIER);

@@ -30,7 +30,7 @@ TEST(service_core_answers)
 
 	served_mailbox();
 	check_served();
-	while (!mailbox_ask(KPAC_OP_AUTH, signed_pointer, MODIFIER, &result))
+	while (!mailbox_insist(KPAC_OP_AUTH, signed_pointer, MODIFIER, &result))
 		check_served();
 	CHECK(result == POINTER);
 	CHECK(counter("rcsc_ops") >= before + 2);
@@ -50,7 +50,7 @@ TEST(forgery_is_refused_and_raised_by_svc)
 	served_mailbox();
 	for (int i = 0; i < 20; i++) {
 		check_served();
-		CHECK(!mailbox_ask(KPAC_OP_AUTH, forged, MODIFIER, &result));
+		CHECK(!mailbox_insist(KPAC_OP_AUTH, forged, MODIFIER, &result));
 		request(KPAC_SVC_SIGN_RCSC, POINTER, MODIFIER);
 	}
 	CHECK(counter("auth_failures") == before);

@@ -8,6 +8,13 @@
 
 #define ANONYMOUS	(MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
+#ifndef MADV_DONTNEED_LOCKED
+#define MADV_DONTNEED_LOCKED	24
+#endif
+#ifndef MADV_GUARD_INSTALL
+#define MADV_GUARD_INSTALL	102
+#endif
+
 struct range find_mapping(const char *name)
 {
 	const char *maps = read_text("/proc/self/maps");
@@ -25,7 +32,8 @@ struct range find_mapping(const char *name)
 static void check_range_sealed(char *start, size_t size)
 {
 	static const int advice[] = {
-		MADV_DONTNEED, MADV_FREE, MADV_REMOVE, MADV_DONTFORK,
+		MADV_DONTNEED, MADV_FREE, MADV_REMOVE, MADV_DONTFORK, MADV_WIPEONFORK,
+		MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL, MADV_PAGEOUT, MADV_DODUMP,
 	};
 	/* With five levels the mailbox's slot is so large that it fits only above 48 bits. */
 	char *elsewhere = mmap((void *)(1UL << 51), size, PROT_NONE, ANONYMOUS, -1, 0);

@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* What the log and the tracepoint say of a failure. */
+/* What the log and the tracepoint say of a failure, and perf of a signed frame. */
 #include <elf.h>
 #include <limits.h>
+#include <linux/perf_event.h>
 #include <stdarg.h>
 #include <stddef.h>
+#include <sys/auxv.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include "client.h"
 
@@ -90,7 +93,7 @@ static const char *line_of(failing *fail, u64 x14)
 
 	need_root();
 	prctl(PR_SET_NAME, "two\nlines");
-	for (int attempt = 0; attempt < 20; attempt++, sleep(1)) {
+	for (int attempt = 0; attempt < 10; attempt++, sleep(1)) {
 		pid_t child = fork();
 		const char *line;
 
@@ -255,4 +258,50 @@ TEST(failure_is_traced)
 	CHECK(asprintf((char **)&line, "kpac_auth_failure: pc=%lx pointer=%016lx modifier=%lx site=%s\n",
 		       (u64)fail_v2_svc, forge(POINTER, MODIFIER), MODIFIER, line) > 0);
 	CHECK(strstr(read_text(TRACING "trace"), line));
+}
+
+/* The caller that perf finds in a frame record with this return address. */
+static u64 sampled_caller(u64 address)
+{
+	struct perf_event_attr attributes = {
+		.type = PERF_TYPE_SOFTWARE,
+		.config = PERF_COUNT_SW_PAGE_FAULTS,
+		.size = sizeof(attributes),
+		.sample_period = 1,
+		.sample_type = PERF_SAMPLE_ADDR | PERF_SAMPLE_CALLCHAIN,
+		.exclude_kernel = true,
+		.exclude_callchain_kernel = true,
+	};
+	int fd = syscall(SYS_perf_event_open, &attributes, 0, -1, -1, 0);
+	char *fresh = mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	u64 record[2] = { 0, address };
+	struct {
+		struct perf_event_header header;
+		u64 address, count, context, pc, caller;
+	} *sample;
+	char *ring;
+
+	if (fd < 0)
+		skip("needs perf events");
+	ring = mmap(NULL, 9 * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	CHECK(ring != MAP_FAILED);
+	asm volatile("mov x9, x29; mov x29, %0; ldrb wzr, [%1]; mov x29, x9"
+		     : : "r"(record), "r"(fresh) : "x9", "memory");
+
+	for (sample = (void *)(ring + PAGE); sample->address != (u64)fresh;
+	     sample = (void *)((char *)sample + sample->header.size))
+		CHECK(sample->header.size);
+	CHECK(sample->count == 3 && sample->context == (u64)PERF_CONTEXT_USER);
+	return sample->caller;
+}
+
+TEST(perf_strips_the_signature_in_a_hardened_program)
+{
+	u64 high = POINTER | 1UL << 48;
+
+	/* With 52-bit addresses, another program may have code there. Real PAC strips it anyway. */
+	CHECK(sampled_caller(high) == high || (getauxval(AT_HWCAP) & HWCAP_PACA));
+	svc_sign(POINTER, MODIFIER);
+	CHECK(sampled_caller(POINTER | ~KPAC_ADDRESS_MASK) == POINTER);
+	CHECK(!IN_CHILD(CHECK(sampled_caller(high) == POINTER)));
 }

@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Service cores as an administrator sees them. */
 #include <glob.h>
+#include <linux/membarrier.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
 
 #include "client.h"
 
@@ -34,7 +38,11 @@ static struct mailbox *cpu1_serves_cpu0(void)
 
 static void check_unserved(void)
 {
-	CHECK(!is_served(0.1));
+	double deadline = now() + 60;
+
+	/* A core that the host is not running notices late. */
+	while (is_served(0.1))
+		CHECK(now() < deadline);
 	CHECK(!header()->mailbox->spins);
 }
 
@@ -144,6 +152,88 @@ TEST(program_is_moved_off_a_service_core)
 	CPU_SET(0, &both);
 	CPU_SET(1, &both);
 	CHECK(!sched_setaffinity(0, sizeof(both), &both));
+	check_served();
+}
+
+static void keep_cpu1_polling(void)
+{
+	set("idle_ms", "3600000");
+	cpu1_serves_cpu0();
+	check_served();
+}
+
+/* The shortest of many, which a busy host hardly changes. This call is synchronize_rcu(). */
+static double grace_period(void)
+{
+	double shortest = 1e9;
+
+	for (int i = 0; i < 10; i++) {
+		double start = now(), taken;
+
+		if (syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0, 0))
+			skip("needs membarrier, and no nohz_full");
+		for (int more = 0; more < 3; more++)
+			syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0, 0);
+		taken = (now() - start) / 4;
+		shortest = taken < shortest ? taken : shortest;
+	}
+	return shortest;
+}
+
+TEST(polling_does_not_hold_up_rcu)
+{
+	double without, with;
+
+	need_cpus(2);
+	set("service_cores", "0");
+	pin_to(0);
+	without = grace_period();
+	keep_cpu1_polling();
+	with = grace_period();
+
+	printf("# synchronize_rcu(): %.1f ms, and %.1f ms with kpacd polling\n",
+	       without * 1e3, with * 1e3);
+	CHECK(kpacd_state() == 'R' && with < 3 * without);
+}
+
+#define INSTANCE	TRACING "instances/kpac/"
+
+/* To remove an instance's tracer, the kernel waits for RCU Tasks. */
+TEST(function_tracer_comes_and_goes_while_polling)
+{
+	bool traced;
+
+	need_tracing();
+	if (access(TRACING "set_ftrace_filter", F_OK))
+		skip("needs the function tracer");
+	keep_cpu1_polling();
+
+	CHECK(!mkdir(INSTANCE, 0700));
+	CHECK(write_text(INSTANCE "set_ftrace_filter", "kpac_mailbox_answer"));
+	CHECK(write_text(INSTANCE "current_tracer", "function"));
+	check_served();
+	CHECK(write_text(INSTANCE "tracing_on", "0"));
+	traced = strstr(read_text(INSTANCE "trace"), "kpac_mailbox_answer <-");
+	CHECK(write_text(INSTANCE "current_tracer", "nop") && !rmdir(INSTANCE));
+	CHECK(traced && kpacd_state() == 'R');
+}
+
+TEST(task_pinned_to_a_service_core_gets_a_fair_share)
+{
+	double start, share;
+	clock_t used;
+
+	keep_cpu1_polling();
+	pin_to(1);
+	start = now();
+	used = clock();
+	while (now() < start + 2)
+		;
+	share = (double)(clock() - used) / CLOCKS_PER_SEC / (now() - start);
+
+	printf("# %.0f%% of the core\n", share * 100);
+	CHECK(share > 0.25);
+	pin_to(0);
 	check_served();
 }
 

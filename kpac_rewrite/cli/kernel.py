@@ -1,4 +1,4 @@
-"""`kpac-rewrite kernel`: print the Linux patch, or build a kernel with it."""
+"""`kpac-rewrite kernel`: print the Linux patch, or build a kernel or its packages with it."""
 
 from __future__ import annotations
 
@@ -9,31 +9,44 @@ import click
 
 from kpac_rewrite.atomic import replacing
 from kpac_rewrite.errors import KpacError
+from kpac_rewrite.vm import fit
 from kpac_rewrite.vm.build import build_kernel
+from kpac_rewrite.vm.package import build_packages
 from kpac_rewrite.vm.patch import DEFAULT_LINUX, LINUX_VERSIONS, full_patch
 
 
 @click.group("kernel")
 def command() -> None:
-    """Print the Linux patch, or build a kernel with it."""
+    """Print the Linux patch, or build a kernel or its packages with it."""
 
 
 @command.command()
 @click.option(
     "--linux",
     type=click.Choice(LINUX_VERSIONS),
-    default=DEFAULT_LINUX,
-    show_default=True,
-    help="The Linux version to patch.",
+    help=f"The Linux series to patch. [default: {DEFAULT_LINUX}]",
 )
-def patch(linux: str) -> None:
-    """Write the patch to standard output.
+@click.option(
+    "--check",
+    "source",
+    type=click.Path(exists=True, path_type=Path),
+    help="Print no patch, but say whether it fits this tree or tar archive. Exit 1 if not.",
+)
+def patch(linux: str | None, source: Path | None) -> None:
+    """Write the patch to standard output, as a commit for git am or patch.
 
     \b
-    Example:
-      kpac-rewrite kernel patch | patch -p1 -d linux
+    Examples:
+      kpac-rewrite kernel patch --check linux
+      kpac-rewrite kernel patch --linux 6.18 | git -C linux am
     """
-    sys.stdout.buffer.write(full_patch(linux))
+    if source:
+        if linux:
+            raise click.UsageError("--check reads the version from the tree; leave out --linux")
+        verdict = fit.check(source)
+        click.echo(verdict.text)
+        sys.exit(0 if verdict.fits else 1)
+    sys.stdout.buffer.write(full_patch(linux or DEFAULT_LINUX))
     sys.stdout.buffer.flush()
 
 
@@ -81,3 +94,38 @@ def build(
         with replacing(output) as file:
             file.write(image.read_bytes())
     click.echo(output or image)
+
+
+@command.command()
+@click.option(
+    "--source",
+    type=click.Path(exists=True, path_type=Path),
+    required=True,
+    help="The board's unpatched Linux tree or its tar archive; never changed.",
+)
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    required=True,
+    help="The board's configuration: a .config, a config.gz or a defconfig.",
+)
+@click.option("-j", "--jobs", type=click.IntRange(1), help="Parallel jobs. [default: all CPUs]")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    required=True,
+    metavar="DIR",
+    help="Where the packages go.",
+)
+def package(source: Path, config: Path, jobs: int | None, output: Path) -> None:
+    """Build a board's own kernel with the patch as Debian packages, and print their paths.
+
+    The release's name gains -kpac, so the kernel installs beside the board's present one.
+
+    \b
+    Example:
+      kpac-rewrite kernel package --source linux --config config.gz -o debs
+    """
+    for path in build_packages(source, config, output, jobs):
+        click.echo(path)

@@ -1,6 +1,7 @@
 """Build the patched kernel and run commands on it under QEMU.
 
-``patch`` joins the kernel sources into one diff, ``tree`` prepares a Linux tree, ``build``
-compiles it, ``initramfs`` packs the guest's first process (``init.c``), ``qemu`` drives the
-emulator and ``guest`` runs one command.
+``patch`` joins the kernel sources into one diff, ``hunks`` applies it and ``fit`` checks a tree.
+``tree`` prepares a Linux tree and ``kbuild`` runs make in it, for ``build`` (the guest's kernel)
+and ``package`` (a board's). ``initramfs`` packs the guest's first process (``init.c``), ``qemu``
+drives the emulator and ``guest`` runs one command.
 """

@@ -7,28 +7,23 @@ also keeps its objects, so that an edit to the patch rebuilds only what it touch
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from kpac_rewrite.errors import KpacError
-from kpac_rewrite.vm import patch, tree
-from kpac_rewrite.vm.host import (
-    CROSS_COMPILE,
-    CROSS_GCC,
-    cache_dir,
-    digest,
-    locked,
-    make_once,
-    require_tools,
-)
+from kpac_rewrite.vm import kbuild, patch, tree
+from kpac_rewrite.vm.host import CROSS_GCC, cache_dir, digest, locked, make_once, require_tools
 from kpac_rewrite.vm.progress import Progress
 
 _KEPT_IMAGES = 40
-_TOOLS = (CROSS_GCC, "gcc", "make", "flex", "bison", "bc", "patch", "perl")
-_SETTING = re.compile(r"^(?:(CONFIG_\w+)=(.*)|# (CONFIG_\w+) is not set)$", re.MULTILINE)
+_REPRODUCIBLE = {
+    "KBUILD_BUILD_USER": "kpac",
+    "KBUILD_BUILD_HOST": "kpac",
+    "KBUILD_BUILD_VERSION": "1",
+    "KBUILD_BUILD_TIMESTAMP": "Thu Jan  1 00:00:00 UTC 1970",
+}
 
 
 def default_kernel() -> Path:
@@ -72,32 +67,20 @@ def build_kernel(
         if image.exists():
             return image
 
-        require_tools(*_TOOLS)
-        # An archive's files keep their old times, so a new archive cannot reuse objects.
-        variant = digest(str(source) if source.is_dir() else origin, *(f.name for f in fragments))
+        require_tools(*kbuild.TOOLS)
+        variant = digest(tree.identity(source), *(fragment.name for fragment in fragments))
         work = cache_dir("builds", f"linux-{linux}-{variant}")
         with locked(work, lambda: progress.step("Waiting for another build of this kernel")):
             if not image.exists():
                 progress.step(f"Preparing Linux {linux} in {work}")
-                pristine = tree.unpacked(source)
-                tree.mirror(pristine, work / "src", tree.patched_files(pristine, hooks) | new_files)
-                (work / "build.log").write_bytes(b"")
+                kbuild.prepare(work, source, linux)
                 _configure(work, base, extra)
                 progress.step("Compiling (the first build takes some minutes)")
-                jobs = jobs or len(os.sched_getaffinity(0))
-                _make(work, f"-j{jobs}", "Image", on_object=progress.advance)
+                arguments = (kbuild.jobs_flag(jobs), "Image")
+                kbuild.make(work, *arguments, variables=_REPRODUCIBLE, on_object=progress.advance)
                 make_once(image, lambda to: shutil.copy(work / "obj/arch/arm64/boot/Image", to))
                 _prune(image.parent)
         return image
-
-
-def parse_config(text: str) -> dict[str, str]:
-    """The settings of a .config or fragment. The last mention of a name wins."""
-    settings: dict[str, str] = {}
-    for name, value, unset in _SETTING.findall(text):
-        settings.pop(name or unset, None)  # Order matters too: a choice takes its last "y".
-        settings[name or unset] = value or "n"
-    return settings
 
 
 def _fragment(config: str | Path) -> Path:
@@ -110,58 +93,16 @@ def _fragment(config: str | Path) -> Path:
 
 
 def _configure(work: Path, base: str, extra: str) -> None:
-    _make(work, "tinyconfig")
-    settings = parse_config((work / "obj/.config").read_text() + base + extra)
-    lines = (f"# {k} is not set\n" if v == "n" else f"{k}={v}\n" for k, v in settings.items())
-    (work / "obj/.config").write_text("".join(lines))
-    _make(work, "olddefconfig")
-
-    # Kconfig silently drops a setting whose dependencies are not met.
-    result = parse_config((work / "obj/.config").read_text())
-    asked = {"CONFIG_KPAC": "y"} | parse_config(extra)
+    kbuild.make(work, "tinyconfig")
+    tiny = (work / "obj/.config").read_text()
+    result = kbuild.configure(work, kbuild.parse_config(tiny + base + extra))
+    asked = {"CONFIG_KPAC": "y"} | kbuild.parse_config(extra)
     if lost := [
         f"{name}={value}" for name, value in asked.items() if result.get(name, "n") != value
     ]:
         raise KpacError(
             f"the kernel's configuration does not take {', '.join(lost)}",
             "check the names and add what they depend on to the fragment",
-        )
-
-
-def _make(work: Path, *args: str, on_object: Callable[[], None] = lambda: None) -> None:
-    # An outer make's flags and a cross-build's variables must not reach a cached build.
-    env = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ}
-    env |= {
-        "ARCH": "arm64",
-        "CROSS_COMPILE": CROSS_COMPILE,
-        "KBUILD_BUILD_USER": "kpac",
-        "KBUILD_BUILD_HOST": "kpac",
-        "KBUILD_BUILD_VERSION": "1",
-        "KBUILD_BUILD_TIMESTAMP": "Thu Jan  1 00:00:00 UTC 1970",
-    }
-    log = work / "build.log"
-    with (
-        log.open("ab", buffering=0) as file,
-        subprocess.Popen(
-            ["make", "-C", "src", "O=../obj", *args],
-            cwd=work,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        ) as make,
-    ):
-        assert make.stdout is not None
-        messages = []
-        for line in make.stdout:
-            file.write(line)
-            if line.startswith((b"  CC ", b"  AS ")):
-                on_object()
-            elif not re.match(rb"  [A-Z]+ ", line):
-                messages.append(line.decode(errors="replace"))
-    if make.returncode:
-        raise KpacError(
-            f"the kernel build failed:\n{''.join(messages[-40:]).rstrip()}", f"see {log}"
         )
 
 

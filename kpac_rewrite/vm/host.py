@@ -21,6 +21,9 @@ _PACKAGES = {
     CROSS_GCC: "gcc-aarch64-linux-gnu",
     "qemu-system-aarch64": "qemu-system-arm",
     "xz": "xz-utils",
+    "awk": "mawk",
+    "dpkg-buildpackage": "dpkg-dev",
+    "dh_builddeb": "debhelper",
 }
 
 

@@ -6,8 +6,37 @@ from pathlib import Path
 
 from kpac_rewrite.errors import KpacError
 
-LINUX_VERSIONS = ("6.12", "6.1")
-DEFAULT_LINUX = LINUX_VERSIONS[0]
+# The oldest and newest release that each series' hooks have been applied to, with no fuzz.
+SERIES = {
+    "7.2": "7.2.12",
+    "6.18": "6.18 to 6.18.35",
+    "6.12": "6.12 to 6.12.122",
+    "6.6": "6.6 to 6.6.150",
+    "6.1": "6.1 to 6.1.195",
+}
+LINUX_VERSIONS = tuple(SERIES)
+DEFAULT_LINUX = "6.12"
+
+# The first line is git's mark of a patch. Yocto asks for Upstream-Status, Buildroot for Upstream.
+_MAIL = """\
+From 0000000000000000000000000000000000000000 Mon Sep 17 00:00:00 2001
+From: kpac-rewrite <kpac-rewrite@localhost>
+Subject: [PATCH] arm64: Add KPAC, pointer authentication by the kernel
+
+Sign and check return addresses for programs that kpac-rewrite has
+hardened, on CPUs that lack the Armv8.3 instructions. Set CONFIG_KPAC=y.
+
+This is the patch for Linux {linux}.
+It is known to fit {releases}.
+
+Upstream-Status: Inappropriate [maintained with kpac-rewrite]
+Upstream: N/A, maintained with kpac-rewrite
+---
+"""
+
+
+def series_in_words() -> str:
+    return f"{', '.join(LINUX_VERSIONS[:-1])} or {LINUX_VERSIONS[-1]}"
 
 
 def kernel_dir() -> Path:
@@ -29,15 +58,14 @@ def new_files() -> dict[str, bytes]:
 def hooks(linux: str) -> bytes:
     """The changes to existing files."""
     if linux not in LINUX_VERSIONS:
-        raise KpacError(
-            f"there is no patch for Linux {linux}", f"use Linux {' or '.join(LINUX_VERSIONS)}"
-        )
+        raise KpacError(f"there is no patch for Linux {linux}", f"use Linux {series_in_words()}")
     return (kernel_dir() / "hooks" / f"linux-{linux}.patch").read_bytes()
 
 
 def full_patch(linux: str = DEFAULT_LINUX) -> bytes:
-    """One diff for `patch -p1` or `git apply`."""
-    return hooks(linux) + b"".join(_creation(name, data) for name, data in new_files().items())
+    """One commit, for `git am`, `git apply` or `patch -p1`."""
+    diff = hooks(linux) + b"".join(_creation(name, data) for name, data in new_files().items())
+    return _MAIL.format(linux=linux, releases=SERIES[linux]).encode() + diff
 
 
 def _creation(name: str, data: bytes) -> bytes:

@@ -11,25 +11,35 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from kpac_rewrite.errors import KpacError
-from kpac_rewrite.vm import patch
+from kpac_rewrite.vm import hunks
 from kpac_rewrite.vm.host import cache_dir, digest, make_once, require_tools
 
 _NAME_A_TREE = "name a Linux source tree or its tar archive"
+_IN_DEBIAN = {"7.2": "trixie-backports", "6.12": "trixie or bookworm", "6.1": "bookworm"}
+
+
+@dataclass(frozen=True)
+class Release:
+    series: str
+    """Such as "6.12"."""
+    sublevel: int
+
+    def __str__(self) -> str:
+        return f"{self.series}.{self.sublevel}"
 
 
 def debian_source(linux: str) -> Path:
     archive = Path(f"/usr/src/linux-source-{linux}.tar.xz")
     if not archive.exists():
-        raise KpacError(
-            f"the source of Linux {linux} is not installed",
-            f"run `apt install linux-source-{linux}`, or give `kernel build` a --source",
-            str(archive),
-        )
+        remedy = "give `kernel build` a --source"
+        if suite := _IN_DEBIAN.get(linux):
+            remedy = f"run `apt install linux-source-{linux}` from Debian's {suite}, or {remedy}"
+        raise KpacError(f"the source of Linux {linux} is not installed", remedy, str(archive))
     return archive
 
 
@@ -38,6 +48,11 @@ def fingerprint(source: Path) -> str:
     files = sorted(_files(source)) if source.is_dir() else [""]
     stats = ((name, (source / name).lstat()) for name in files)
     return digest(*(f"{name} {stat.st_size} {stat.st_mtime_ns}" for name, stat in stats))
+
+
+def identity(source: Path) -> str:
+    """Alike for sources that can share objects. Two archives cannot: files keep old times."""
+    return str(source) if source.is_dir() else fingerprint(source)
 
 
 def unpacked(source: Path) -> Path:
@@ -58,36 +73,45 @@ def unpacked(source: Path) -> Path:
     return make_once(cache_dir("linux") / fingerprint(source), unpack)
 
 
-def version_of(source: Path) -> str:
-    """The Linux version of a tree or archive, such as "6.12"."""
-    tree = unpacked(source)
-    makefile = tree / "Makefile"
+def release_of(source: Path) -> Release:
+    """Of a tree or archive."""
+    makefile = unpacked(source) / "Makefile"
     text = makefile.read_text(errors="replace") if makefile.is_file() else ""
-    found = re.search(r"^VERSION = (\d+)\nPATCHLEVEL = (\d+)$", text, re.MULTILINE)
+    found = re.search(r"^VERSION = (\d+)\nPATCHLEVEL = (\d+)\n(?:SUBLEVEL = (\d+))?", text, re.M)
     if not found:
         raise KpacError("not a Linux source tree", _NAME_A_TREE, str(source))
+    return Release(f"{found[1]}.{found[2]}", int(found[3] or 0))
+
+
+def version_of(source: Path) -> str:
+    """The series of a tree or archive that can be built from."""
+    release, tree = release_of(source), unpacked(source)
     if (tree / ".config").exists() or (tree / "include/config").exists():
-        raise KpacError("the tree holds a build", "run `make mrproper` in it", str(source))
-    return f"{found[1]}.{found[2]}"
+        remedy = "keep a copy of its .config, and run `make mrproper` in it"
+        raise KpacError("the tree holds a build", remedy, str(source))
+    if is_patched(tree):
+        raise KpacError("the tree has the patch already", "name an unpatched one", str(source))
+    return release.series
+
+
+def is_patched(tree: Path) -> bool:
+    return (tree / "arch/arm64/kpac/Kconfig").exists()
+
+
+def read_files(tree: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """Those of them that exist."""
+    return {name: (tree / name).read_bytes() for name in names if (tree / name).is_file()}
 
 
 def patched_files(tree: Path, hooks: bytes) -> dict[str, bytes]:
     """What the files that `hooks` touches become."""
-    names = [os.fsdecode(name) for name in re.findall(rb"^\+\+\+ [^/\s]+/(\S+)", hooks, re.M)]
-    with tempfile.TemporaryDirectory(prefix="kpac-patch-") as scratch:
-        for name in names:
-            if (tree / name).exists():
-                write_if_changed(Path(scratch, name), (tree / name).read_bytes())
-        command = ["patch", "-p1", "--batch", "--forward"]
-        done = subprocess.run(command, cwd=scratch, input=hooks, capture_output=True)
-        if done.returncode:
-            output = (done.stdout + done.stderr).decode(errors="replace")
-            raise KpacError(
-                f"the patch does not apply:\n{output.rstrip()}",
-                f"use an unpatched Linux {' or '.join(patch.LINUX_VERSIONS)}",
-                str(tree),
-            )
-        return {name: Path(scratch, name).read_bytes() for name in names}
+    parsed = hunks.parse(hooks)
+    files, misfits = hunks.apply(parsed, read_files(tree, (hunk.path for hunk in parsed)))
+    if misfits:
+        listing = "".join(f"\n  {hunk}" for hunk in misfits)
+        remedy = "`kpac-rewrite kernel patch --check` names the releases that it fits"
+        raise KpacError(f"the patch does not apply:{listing}", remedy, str(tree))
+    return files
 
 
 def mirror(tree: Path, target: Path, overlay: dict[str, bytes]) -> None:

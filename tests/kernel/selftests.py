@@ -9,8 +9,8 @@ from tests.support.tools import REPOSITORY, require, run_tool
 KERNEL = REPOSITORY / "kernel"
 ABI_HEADER = KERNEL / "src/arch/arm64/include/uapi/asm/kpac_abi.h"
 SUITES = (
-    *("signing", "report", "transparency", "mailbox", "cache", "cache_v2", "keypage", "secrecy"),
-    *("budget", "service", "suspend"),
+    *("signing", "report", "limit", "transparency", "mailbox", "cache", "cache_v2", "keypage"),
+    *("secrecy", "budget", "service", "suspend"),
 )
 
 _SOURCE = KERNEL / "selftests"
@@ -27,14 +27,14 @@ def run_selftests(*chosen, append="", **machine):
     Gives {case: "passed", "failed" or the reason for a skip}, all output, and the kernel's log.
     """
     commands = {line: f"/{line}".split() for line in chosen or SUITES}
-    results, log = boot(_programs(), commands, append=f"KPAC_TEST_DISRUPTIVE=1 {append}", **machine)
+    results, log = boot(programs(), commands, append=f"KPAC_TEST_DISRUPTIVE=1 {append}", **machine)
     verdicts = {}
     for result in results.values():
         verdicts |= _parse_tap(result.text)
     return verdicts, "".join(result.text for result in results.values()), log
 
 
-def _programs():
+def programs():
     require("make", CROSS_GCC)
     sources = sorted(path for path in _SOURCE.iterdir() if path.is_file())
     key = digest(*(path.read_bytes() for path in [*sources, ABI_HEADER]))

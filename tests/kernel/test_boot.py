@@ -1,10 +1,12 @@
 """Boot parameters, the check at boot, and the cost of a request."""
 
 import json
+import re
 
 import pytest
 
 from tests.kernel.boot import boot, static_program
+from tests.kernel.selftests import programs
 from tests.kernel.userland import shell
 
 pytestmark = pytest.mark.guest
@@ -20,6 +22,7 @@ def test_each_setting_is_a_boot_parameter():
     wanted = {
         "service_cores": "0:1",
         "failure_signal": "SIGKILL",
+        "failure_limit": "3",
         "cache_table_kb": "64",
         "cache_process_kb": "512",
         "cache_total_kb": "768",
@@ -47,6 +50,13 @@ def test_bad_boot_parameters_are_named_and_ignored():
     assert values == ["", "SIGILL"]
     assert "ignoring service_cores=2" in log
     assert "`SIGHUP' invalid for parameter `kpac.failure_signal'" in log
+
+
+def test_the_default_limit_spares_init():
+    files = {"limit": programs()["limit"], "cost": static_program("cost")}
+    results, log = boot(files, {0: ["/cost"]}, append="rdinit=/limit KPAC_ROLE=first_process:33")
+    assert (results[0].stats["auth_failures"], results[0].stats["limit_kills"]) == (33, 2)
+    assert re.findall(r"kpac: (\d+) failures under the key .* the 1 that", log) == ["32", "33"]
 
 
 @pytest.fixture(scope="module")

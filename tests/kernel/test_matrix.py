@@ -10,6 +10,7 @@ import pytest
 from kpac_rewrite.vm.build import build_kernel
 from tests.kernel.boot import boot
 from tests.kernel.selftests import cases_of, run_selftests
+from tests.kernel.sources import linux_archive
 from tests.kernel.userland import run_stress, shell
 from tests.support.guest import PAC_CPU
 
@@ -17,6 +18,12 @@ pytestmark = [pytest.mark.guest, pytest.mark.kernels]
 
 KEY_PAGE_CASES = ("routines_agree_with_the_kernel", *cases_of("secrecy"))
 MAILBOX_CASES = ("service_core_answers", "top_level_entries_come_and_go")
+POLLING_CASES = ("polling_does_not_hold_up_rcu", "function_tracer_comes_and_goes_while_polling")
+DEBUG = {
+    "machine": {"append": "hugepagesz=1G hugepages=1", "memory": 4096},
+    "must_pass": (*MAILBOX_CASES, "gigantic_pages_come_and_go", "failure_is_traced"),
+    "logged": "Lock dependency validator",
+}
 SCRIPT = ["/bash", "-c", "for i in 1 2 3; do echo $(/bash -c 'echo $(($0 * $0))' $i); done"]
 OUTPUT = "1\n4\n9\n"
 
@@ -40,18 +47,20 @@ class Board:
             configs[-1].write_text(
                 f"# CONFIG_KPAC_SIPHASH is not set\nCONFIG_KPAC_{self.backend.upper()}=y\n"
             )
-        return build_kernel(self.linux, configs)
+        return build_kernel(configs=configs, source=linux_archive(self.linux))
 
 
 BOARDS = {
     "4k48-kpti": Board(machine={"append": "kpti=1"}, logged="Kernel page table isolation"),
     "one-cpu": Board(machine={"smp": 1}, must_pass=(), logged="Total of 1 processors"),
-    "pi4-debug": Board(
-        ("pi4", "debug"),
-        machine={"append": "hugepagesz=1G hugepages=1", "memory": 4096},
-        must_pass=(*MAILBOX_CASES, "gigantic_pages_come_and_go", "failure_is_traced"),
-        logged="Lock dependency validator",
+    "pi4-debug": Board(("offline", "pi4", "debug"), **DEBUG),
+    "7.2-kpti": Board(
+        linux="7.2",
+        machine={"append": "kpti=1"},
+        must_pass=(*MAILBOX_CASES, *POLLING_CASES),
+        logged="Kernel page table isolation",
     ),
+    "7.2-pi4-debug": Board(("bare", "pi4", "lazy", "debug"), "7.2", **DEBUG),
     "openwrt-6.1": Board(
         ("bare", "openwrt"), "6.1", logged="Privileged Access Never (PAN) using TTBR0"
     ),
@@ -120,7 +129,7 @@ def test_backend(backend, logged, tmp_path):
 
 
 def test_switched_off_it_is_a_stock_kernel():
-    kernel = build_kernel("6.12", ["lean", "bare", "off"])
+    kernel = build_kernel(configs=["lean", "bare", "off"], source=linux_archive("6.12"))
     files = shell() | {"hardened": shell("svc")["bash"]}
     results, _ = boot(files, {"plain": SCRIPT, "hardened": ["/hardened"]}, kernel=kernel)
     assert (results["plain"].text, results["plain"].stats) == (OUTPUT, {})

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from kpac_rewrite import KpacError
-from kpac_rewrite.vm import patch, tree
+from kpac_rewrite.vm import patch
 from tests.kernel.selftests import ABI_HEADER, KERNEL
-from tests.support.tools import REPOSITORY, missing, require
+from tests.kernel.sources import linux_tree
+from tests.support.tools import REPOSITORY, require
 
 
 def constants(path):
@@ -33,10 +33,7 @@ def test_hooks_are_few_and_add_no_file(linux):
 def checkpatch(text):
     """How many errors it finds, and its report. A run that does not reach its summary fails."""
     require("perl")
-    try:
-        source = tree.unpacked(tree.debian_source(patch.DEFAULT_LINUX))
-    except KpacError:
-        missing(f"linux-source-{patch.DEFAULT_LINUX}")
+    source = linux_tree(patch.DEFAULT_LINUX)
     command = ["perl", source / "scripts/checkpatch.pl", "--no-tree", "--no-signoff", "-"]
     done = subprocess.run(command, input=text, capture_output=True)
     report = (done.stdout + done.stderr).decode()

@@ -39,10 +39,10 @@ def test_stubs_stop_waiting_for_a_core_that_the_host_does_not_run():
     kernel = default_kernel()
     os.sched_setaffinity(0, {min(allowed)})
     try:
-        always_polling = "kpac.spins=1000 kpac.idle_ms=3600000"
-        results, _ = boot(files, {0: script}, kernel=kernel, append=always_polling)
+        always_polling = "kpac.idle_ms=3600000"
+        results, _ = boot(files, {0: script}, kernel=kernel, append=always_polling, timeout=300)
     finally:
         os.sched_setaffinity(0, allowed)
     stats = results[0].stats
     assert results[0].status == 0
-    assert 0 < stats["rcsc_timeouts"] < stats["svc_ops"] / 10
+    assert 0 < stats["rcsc_timeouts"] + stats["rcsc_ops"] < stats["svc_ops"] / 300

@@ -9,8 +9,9 @@ from click.testing import CliRunner
 from kpac_rewrite.cli import main
 from kpac_rewrite.errors import KpacError
 from kpac_rewrite.vm import patch
-from kpac_rewrite.vm.build import build_kernel, parse_config
+from kpac_rewrite.vm.build import build_kernel
 from kpac_rewrite.vm.host import CROSS_GCC
+from kpac_rewrite.vm.kbuild import parse_config
 from tests.support.tools import require, run_tool
 
 MAKEFILE = """\
@@ -31,7 +32,7 @@ HOOKS = "--- a/hooked.c\n+++ b/hooked.c\n@@ -1 +1 @@\n-old\n+hook\n"
 @pytest.fixture
 def kernel(tmp_path, monkeypatch):
     """Stands in for the repository's kernel/."""
-    require(CROSS_GCC, "make", "flex", "bison", "bc", "patch")
+    require(CROSS_GCC, "make", "flex", "bison", "bc")
     files = {
         "hooks/linux-6.12.patch": HOOKS,
         "src/new.c": "new\n",
@@ -107,6 +108,7 @@ def test_the_command_builds_an_archive(tmp_path, source):
         ({"Makefile": "all:\n"}, [], "not a Linux source tree"),
         ({"Makefile": "VERSION = 5\nPATCHLEVEL = 4\n"}, [], "no patch for Linux 5.4"),
         ({".config": ""}, [], "make mrproper"),
+        ({"arch/arm64/kpac/Kconfig": ""}, [], "has the patch already"),
         ({}, ["unknown"], "does not take CONFIG_UNKNOWN=y"),
         ({}, ["absent"], "absent: no such configuration.*guest, unknown"),
     ],

@@ -3,8 +3,15 @@
 # One object, so that boot parameters begin with "kpac.".
 obj-y				+= kpac.o
 
-kpac-y				:= arena.o backend.o budget.o cache_v1.o cache_v2.o failure.o \
-				   header.o keypage.o process.o request.o routines.o site.o \
-				   sysfs.o table.o
+kpac-y				:= arena.o backend.o budget.o cache_v1.o cache_v2.o compat.o \
+				   failure.o header.o keypage.o process.o request.o routines.o \
+				   site.o sysfs.o table.o
 kpac-$(CONFIG_KPAC_QARMA)	+= qarma.o
 kpac-$(CONFIG_KPAC_RCSC)	+= kpacd.o mailbox.o shadow.o
+
+# Most hooks could be lost in a port without any error from the compiler.
+PHONY += kpac-check-hooks
+kpac-check-hooks:
+	$(Q)cd $(srctree) && $(AWK) -f arch/arm64/kpac/check-hooks.awk arch/arm64/kpac/hooks.txt
+
+$(addprefix $(obj)/,$(kpac-y)): | kpac-check-hooks

@@ -20,6 +20,7 @@
 #include <asm/tlbflush.h>
 
 #include "cache.h"
+#include "compat.h"
 
 #define MAX_SLOTS	SZ_16K
 
@@ -105,12 +106,20 @@ struct kpac_mm *kpac_arena_open(void)
 	return arena_of(mm);
 }
 
+/* Only a hole in the sealing could make this NULL. */
+static struct vm_area_struct *arena_vma(struct mm_struct *mm, unsigned long arena)
+{
+	struct vm_area_struct *vma = vma_lookup(mm, arena);
+
+	return WARN_ON_ONCE(!vma || !vma_is_special_mapping(vma, &kpac_arena_mapping)) ? NULL : vma;
+}
+
 /* The forking thread keeps its slots, since it may go on with a stale header. */
 int kpac_arena_fork(const struct kpac_mm *parent, struct kpac_mm *kmm)
 {
-	struct vm_area_struct *vma = vma_lookup(kmm->mm, parent->arena);
+	struct vm_area_struct *vma = arena_vma(kmm->mm, parent->arena);
 
-	if (WARN_ON_ONCE(!vma || !kpac_owns_vma(vma)))
+	if (!vma)
 		return -EINVAL;
 
 	kmm->arena = parent->arena;
@@ -269,12 +278,13 @@ static bool clear(struct kpac_table *table)
 static void zap_and_unlock(struct kpac_table *table)
 {
 	struct kpac_mm *kmm = table->kmm;
+	struct vm_area_struct *vma = arena_vma(kmm->mm, kmm->arena);
 
-	for (int i = 0; i < NR_EXTENTS; i++) {
+	for (int i = 0; vma && i < NR_EXTENTS; i++) {
 		struct extent extent = extent_of(table, i);
 
 		if (extent.size)
-			zap_vma_ptes(vma_lookup(kmm->mm, kmm->arena), extent.start, extent.size);
+			zap_vma_ptes(vma, extent.start, extent.size);
 	}
 	mmap_read_unlock(kmm->mm);
 }

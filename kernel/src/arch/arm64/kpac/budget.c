@@ -14,29 +14,9 @@
 #include <linux/shrinker.h>
 #include <linux/slab.h>
 #include <linux/swap.h>
-#include <linux/version.h>
 
 #include "cache.h"
-
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 12, 0)
-#define list_lru_add_obj	list_lru_add
-#define list_lru_del_obj	list_lru_del
-#define shrinker_register	register_shrinker_prepared
-
-static struct shrinker *shrinker_alloc(unsigned int flags, const char *name)
-{
-	static struct shrinker shrinker;
-
-	shrinker.flags = flags;
-	return prealloc_shrinker(&shrinker, "%s", name) ? NULL : &shrinker;
-}
-
-static void mm_account_reclaimed_pages(unsigned long pages)
-{
-	if (current->reclaim_state)
-		current->reclaim_state->reclaimed_slab += pages;
-}
-#endif
+#include "compat.h"
 
 #define LOOKS_PER_REQUEST	64
 #define MISSES_BEFORE_RETRY	64
@@ -301,8 +281,7 @@ static unsigned long shrinker_count(struct shrinker *shrinker, struct shrink_con
 	return list_lru_shrink_count(&reclaimable, sc) ?: SHRINK_EMPTY;
 }
 
-static enum lru_status choose(struct list_head *item, struct list_lru_one *list,
-			      spinlock_t *lock, void *victim)
+static enum lru_status choose(LRU_WALK_PARAMETERS(item, victim))
 {
 	struct kpac_table *table = container_of(item, struct kpac_table, lru);
 

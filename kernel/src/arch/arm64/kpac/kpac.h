@@ -95,6 +95,7 @@ enum kpac_stat {
 	KPAC_RCSC_OPS,
 	KPAC_RCSC_TIMEOUTS,
 	KPAC_AUTH_FAILURES,
+	KPAC_LIMIT_KILLS,
 	KPAC_CACHE_MISSES,
 	KPAC_CACHE_EVICTIONS,
 	KPAC_CACHE_RECLAIMS,
@@ -107,6 +108,7 @@ DECLARE_PER_CPU(u64, kpac_stats[KPAC_NR_STATS]);
 
 /* sysfs.c. Each may change at any time. */
 extern unsigned int kpac_failure_signal;
+extern unsigned int kpac_failure_limit;
 extern unsigned int kpac_cache_table_kb;
 extern unsigned int kpac_cache_process_kb;
 extern unsigned int kpac_cache_total_kb;
@@ -126,12 +128,14 @@ static __always_inline u64 kpac_sign(const struct kpac_key *key, u64 pointer, u6
 
 /* process.c */
 struct kpac_mm *kpac_mm_get(struct mm_struct *mm);
-bool kpac_mmap_write_trylock(struct mm_struct *mm);
 unsigned long kpac_quiet_address(struct mm_struct *mm);
 vm_fault_t kpac_refuse_fault(const struct vm_special_mapping *sm, struct vm_area_struct *vma,
 			     struct vm_fault *vmf);
 int kpac_reserve(struct mm_struct *mm, unsigned long start, unsigned long size,
 		 unsigned long flags, const struct vm_special_mapping *mapping);
+
+/* compat.c */
+bool kpac_mmap_write_trylock(struct mm_struct *mm);
 
 /* arena.c */
 extern const struct vm_special_mapping kpac_arena_mapping;
@@ -151,6 +155,7 @@ void kpac_v1_fill(u64 signed_pointer, u64 modifier);
 bool kpac_v2_fill(struct kpac_pair *pair);
 
 /* failure.c */
+void kpac_failures_reset(void);
 void kpac_reject(struct pt_regs *regs, u16 imm, u64 pointer, u64 modifier);
 
 /* site.c */

@@ -3,17 +3,19 @@
  * kpacd: the thread that polls mailboxes on a service core.
  *
  * It is an ordinary task at nice -20, not a real-time one, so the core's own
- * kworkers still run while the load balancer keeps everything else away. It
- * withdraws the stubs' wait budget whenever it stops polling, so that they
- * wait only for an answer that is coming. After kpac_idle_ms without work it
- * sleeps, until a stub's SVC wakes it. The smpboot core parks it for hotplug
- * and suspend.
+ * kworkers still run while the load balancer keeps everything else away. With
+ * tasks that stay all the same, it shares the core. It withdraws the stubs'
+ * wait budget whenever it stops polling, so that they wait only for an answer
+ * that is coming. After kpac_idle_ms without work it sleeps, until a stub's SVC
+ * wakes it. The smpboot core parks it for hotplug and suspend.
  *
  * Nothing here exists until the first service core is set.
  */
 #include <linux/cpu.h>
 #include <linux/jiffies.h>
 #include <linux/kthread.h>
+#include <linux/rcupdate.h>
+#include <linux/sched/stat.h>
 #include <linux/slab.h>
 #include <linux/smpboot.h>
 #include <linux/string.h>
@@ -23,12 +25,18 @@
 
 #define SEPARATORS	" ;\t\n"
 
+/* How long the load balancer gets, once a second, to move other tasks away. */
+#define EVICTION_TIME	(HZ / 20)
+
+#define POLLS_PER_CHORE	64
+
 struct kpac_server {
 	int asleep;			/* and may be woken: not while parked */
 	bool in_use;			/* has CPUs to serve */
 	bool answered;			/* since it was woken */
 	unsigned long last_request;	/* jiffies */
 	unsigned long last_vain_wake;
+	unsigned long last_alone;	/* on its core */
 	struct cpumask polling;		/* private to the thread */
 };
 
@@ -55,6 +63,7 @@ bool kpacd_wake(unsigned int cpu)
 		return false;
 
 	WRITE_ONCE(server->last_request, jiffies);
+	WRITE_ONCE(server->last_alone, jiffies);
 	wake_up_process(per_cpu(kpacd_task, cpu));
 	return true;
 }
@@ -92,6 +101,22 @@ static bool poll_once(struct kpac_server *server)
 	return answered;
 }
 
+/* At MIN_NICE, a task that cannot leave this core would get 1% of it. */
+static int fair_nice(struct kpac_server *server)
+{
+	if (single_task_running())
+		WRITE_ONCE(server->last_alone, jiffies);
+	return (jiffies - READ_ONCE(server->last_alone)) % HZ < EVICTION_TIME ? MIN_NICE : 0;
+}
+
+/* What a thread owes the kernel if it may never schedule. Returns false if polling must pause. */
+static bool do_chores(struct kpac_server *server)
+{
+	/* For all kinds of RCU. Being preempted would not do for RCU Tasks. */
+	rcu_softirq_qs();
+	return !kthread_should_park() && task_nice(current) == fair_nice(server);
+}
+
 /* Poll until something else wants the CPU, the set-up changes, or it is quiet. */
 static void kpacd_run(unsigned int self)
 {
@@ -99,8 +124,8 @@ static void kpacd_run(unsigned int self)
 	unsigned int generation = smp_load_acquire(&config_generation);
 	unsigned long idle = msecs_to_jiffies(READ_ONCE(kpac_idle_ms));
 	struct kpac_server *server = per_cpu_ptr(&servers, self);
+	unsigned int cpu, polls = 0;
 	bool quiet = false;
-	unsigned int cpu;
 
 	for_each_possible_cpu(cpu)
 		__assign_bit(cpu, cpumask_bits(&server->polling), kpac_mailbox_server(cpu) == self);
@@ -109,6 +134,9 @@ static void kpacd_run(unsigned int self)
 	announce(server, self, true);
 
 	while (!quiet && !need_resched() && generation == READ_ONCE(config_generation)) {
+		if (polls++ % POLLS_PER_CHORE == 0 && !do_chores(server))
+			break;
+
 		if (poll_once(server)) {
 			WRITE_ONCE(server->last_request, jiffies);
 			server->answered = true;
@@ -116,8 +144,6 @@ static void kpacd_run(unsigned int self)
 			quiet = time_after(jiffies, READ_ONCE(server->last_request) + idle);
 			cpu_relax();
 		}
-		if (kthread_should_park())
-			break;
 	}
 
 	announce(server, self, false);
@@ -130,6 +156,8 @@ static void kpacd_run(unsigned int self)
 		WRITE_ONCE(server->asleep, true);
 	}
 	preempt_enable();
+
+	set_user_nice(current, READ_ONCE(server->asleep) ? MIN_NICE : fair_nice(server));
 	cond_resched();
 }
 

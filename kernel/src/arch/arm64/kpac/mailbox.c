@@ -29,11 +29,12 @@
 
 /*
  * In a virtual machine kpacd can be polling as far as we know while its CPU is
- * not running at all, and every request then waits in vain. So as timeouts
- * come to outnumber answers, more and more requests skip the mailbox.
+ * not running at all, and every request then waits in vain. That costs as much
+ * as hundreds of traps. So after each timeout, an eighth more requests skip the
+ * mailbox than after the last, and it takes many answers to halve that.
  */
-#define DEBT_PER_SKIP	64
-#define MAX_DEBT	(256 * DEBT_PER_SKIP)
+#define ANSWERS_PER_HALVING	64
+#define MAX_BACKOFF		4096
 
 struct kpac_mailbox {
 	u64 status;
@@ -54,7 +55,8 @@ struct kpac_client {
 	int server;			/* the CPU that serves this one, or -1 */
 	bool polled;			/* it is doing so now */
 	unsigned int patience;
-	unsigned int debt;		/* timeouts less answers */
+	unsigned int backoff;		/* skips after the next timeout */
+	unsigned int answers;
 	unsigned int skips;		/* requests until the next try */
 	const struct kpac_key *key;	/* the running thread's, if it has a window */
 	struct kpac_mailbox *mailbox;
@@ -176,14 +178,22 @@ void kpac_cancel_request(void)
 	local_irq_enable();
 }
 
+static void note_answer(struct kpac_client *client)
+{
+	__this_cpu_inc(kpac_stats[KPAC_RCSC_OPS]);
+	if (client->backoff && ++client->answers % ANSWERS_PER_HALVING == 0)
+		client->backoff /= 2;
+}
+
 static void note_timeout(struct kpac_client *client)
 {
 	__this_cpu_inc(kpac_stats[KPAC_RCSC_TIMEOUTS]);
-	if (client->patience)
-		client->patience--;
-	if (client->debt < MAX_DEBT)
-		client->debt++;
-	client->skips = client->debt / DEBT_PER_SKIP;
+	if (client->patience) {
+		client->patience--;	/* waking takes long on any machine */
+		return;
+	}
+	client->skips = client->backoff;
+	client->backoff = min_t(unsigned int, client->backoff * 9 / 8 + 1, MAX_BACKOFF);
 }
 
 /* An rcsc stub has come by SVC. See to it that the next one need not. */
@@ -236,7 +246,7 @@ void kpac_mailbox_assign(unsigned int cpu, int server)
 	if (client->server != server) {
 		WRITE_ONCE(client->server, server);
 		WRITE_ONCE(client->polled, false);
-		client->debt = 0;
+		client->backoff = 0;
 		client->skips = 0;
 		client->patience = 0;
 		publish_spins(client);
@@ -305,11 +315,8 @@ bool kpac_mailbox_answer(unsigned int cpu)
 			WRITE_ONCE(mailbox->tweak, 0);
 		smp_store_release(&mailbox->status, 0);	/* likewise */
 	}
-	if (answered) {
-		__this_cpu_inc(kpac_stats[KPAC_RCSC_OPS]);
-		if (client->debt)
-			client->debt--;
-	}
+	if (answered)
+		note_answer(client);
 	raw_spin_unlock_irq(&client->lock);
 
 	return answered;

@@ -11,15 +11,12 @@
  */
 #include <linux/kpac.h>
 #include <linux/mm.h>
+#include <linux/mman.h>
 #include <linux/random.h>
 #include <linux/slab.h>
-#include <linux/version.h>
 
+#include "compat.h"
 #include "kpac.h"
-
-#ifndef VM_SEALED
-#define VM_SEALED	0	/* mm/ calls kpac_owns_vma() instead */
-#endif
 
 void kpac_thread_exec(void)
 {
@@ -31,6 +28,9 @@ void kpac_thread_exec(void)
 	get_random_bytes(seed, sizeof(seed));
 	kpac_key_expand(&current->thread.kpac.key, seed[0], seed[1]);
 	memzero_explicit(seed, sizeof(seed));
+
+	current->thread.kpac.has_asked = false;
+	kpac_failures_reset();
 }
 
 static void forget_table(struct kpac_thread *thread)
@@ -70,29 +70,6 @@ void kpac_mm_leave(struct task_struct *tsk, struct mm_struct *mm)
 		kpac_arena_leave(kmm, thread);
 	forget_table(thread);
 	forget_slots(thread);
-}
-
-/* A request must not wait. Linux dropped its own helper for want of callers. */
-bool kpac_mmap_write_trylock(struct mm_struct *mm)
-{
-	/* A port must add whatever else that version's mmap_write_lock() does. */
-	BUILD_BUG_ON(LINUX_VERSION_CODE >= KERNEL_VERSION(6, 13, 0));
-	if (!down_write_trylock(&mm->mmap_lock))
-		return false;
-
-#ifdef CONFIG_PER_VMA_LOCK
-	/*
-	 * Later releases of 6.12 count locking as well as unlocking, and hold a
-	 * VMA to be locked only while the count is odd.
-	 */
-	if (__same_type(mm->mm_lock_seq, seqcount_t)) {
-		seqcount_t *count = (seqcount_t *)&mm->mm_lock_seq;
-
-		WARN_ON_ONCE(count->sequence & 1);
-		do_raw_write_seqcount_begin(count);
-	}
-#endif
-	return true;
 }
 
 struct kpac_mm *kpac_mm_get(struct mm_struct *mm)
@@ -203,6 +180,26 @@ bool kpac_owns_vma(struct vm_area_struct *vma)
 	return vma_is_special_mapping(vma, &kpac_arena_mapping) ||
 	       vma_is_special_mapping(vma, &kpac_key_mapping) ||
 	       vma_is_special_mapping(vma, &kpac_window_mapping);
+}
+
+/* Sealing refuses less in each version of Linux, and new advice comes. So list the harmless. */
+bool kpac_refuses_advice(struct vm_area_struct *vma, int advice)
+{
+	switch (advice) {
+	case MADV_NORMAL:
+	case MADV_RANDOM:
+	case MADV_SEQUENTIAL:
+	case MADV_WILLNEED:
+	case MADV_DONTDUMP:
+	case MADV_KEEPONFORK:
+	case MADV_MERGEABLE:
+	case MADV_UNMERGEABLE:
+	case MADV_HUGEPAGE:
+	case MADV_NOHUGEPAGE:
+		return false;
+	default:
+		return kpac_owns_vma(vma);
+	}
 }
 
 bool kpac_owns_range(struct mm_struct *mm, unsigned long start, unsigned long end)

@@ -76,6 +76,7 @@ void do_el0_kpac(struct pt_regs *regs, unsigned long esr)
 	u16 imm = esr;
 
 	__this_cpu_inc(kpac_stats[KPAC_SVC_OPS]);
+	current->thread.kpac.has_asked = true;
 
 	if (imm > KPAC_SVC_AUTH) {
 		stub_request(regs, imm);

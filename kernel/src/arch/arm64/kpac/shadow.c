@@ -32,6 +32,9 @@
 
 #include "kpac.h"
 
+/* That would put set_pud_at() and its kin to use, and they have no hook. */
+static_assert(!IS_ENABLED(CONFIG_HAVE_ARCH_TRANSPARENT_HUGEPAGE_PUD));
+
 struct kpac_shadow {
 	raw_spinlock_t lock;
 	struct kpac_mm *owner;	/* whose entries the table holds */

@@ -17,13 +17,9 @@
 #include <linux/fs.h>
 #include <linux/mm.h>
 #include <linux/slab.h>
-#include <linux/version.h>
 
+#include "compat.h"
 #include "kpac.h"
-
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 7, 0)
-#define file_user_path(file)	(&(file)->f_path)
-#endif
 
 #define MAX_READS	256
 #define MAX_BUILD_ID	64	/* bytes; the most that %*phN prints */

@@ -16,6 +16,7 @@
 #define KPAC_ABI_VERSION	2
 
 unsigned int kpac_failure_signal __read_mostly = SIGILL;
+unsigned int kpac_failure_limit __read_mostly = 32;
 unsigned int kpac_cache_table_kb __read_mostly = SZ_1K;
 unsigned int kpac_cache_process_kb __read_mostly = KPAC_BY_RAM;
 unsigned int kpac_cache_total_kb __read_mostly = KPAC_BY_RAM;
@@ -94,6 +95,7 @@ static ssize_t signal_show(struct kobject *kobj, struct kobj_attribute *attr, ch
 }
 
 KPAC_SETTING(failure_signal, signal, 0, 0);
+KPAC_SETTING(failure_limit, number, 0, SZ_64K);
 KPAC_SETTING(cache_table_kb, number, 0, SZ_16K);
 KPAC_SETTING(cache_process_kb, number, 0, SZ_4M);
 KPAC_SETTING(cache_total_kb, number, 0, INT_MAX);
@@ -134,6 +136,7 @@ static struct attribute *top_attrs[] = {
 	&abi_attr.attr,
 	&backend_attr.attr,
 	&failure_signal_setting.attr.attr,
+	&failure_limit_setting.attr.attr,
 	&cache_table_kb_setting.attr.attr,
 	&cache_process_kb_setting.attr.attr,
 	&cache_total_kb_setting.attr.attr,
@@ -155,6 +158,7 @@ static struct kobj_attribute stats[KPAC_NR_STATS] = {
 	[KPAC_RCSC_OPS]		= KPAC_STAT(rcsc_ops),
 	[KPAC_RCSC_TIMEOUTS]	= KPAC_STAT(rcsc_timeouts),
 	[KPAC_AUTH_FAILURES]	= KPAC_STAT(auth_failures),
+	[KPAC_LIMIT_KILLS]	= KPAC_STAT(limit_kills),
 	[KPAC_CACHE_MISSES]	= KPAC_STAT(cache_misses),
 	[KPAC_CACHE_EVICTIONS]	= KPAC_STAT(cache_evictions),
 	[KPAC_CACHE_RECLAIMS]	= KPAC_STAT(cache_reclaims),

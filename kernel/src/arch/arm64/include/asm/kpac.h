@@ -8,7 +8,7 @@
 #ifndef __ASM_KPAC_H
 #define __ASM_KPAC_H
 
-#ifndef __ASSEMBLY__
+#ifndef __ASSEMBLER__
 
 #include <linux/compiler.h>
 #include <linux/types.h>
@@ -32,6 +32,11 @@ struct kpac_thread {
 	struct kpac_table	*table;	/* the signature cache, if any */
 	int			misses;	/* cache misses while there is none */
 	u16			slots[2];	/* in the arena, or 0; kept by fork */
+	bool			has_asked;	/* since exec */
+
+	/* failure.c. Both are kept by clone, and changed under task_lock(). */
+	unsigned int		failures;	/* under this key, in any process */
+	u64			key_id;		/* never used again */
 };
 
 /* The low 16 bits of the syndrome are the immediate of the SVC. */
@@ -66,6 +71,11 @@ do {									\
 		kpac_key_page_abandon(regs);				\
 } while (0)
 
+/* A hardened program's code lies below 2^48. Another's may not. */
+#define kpac_strip(tsk, address)					\
+	((tsk)->thread.kpac.has_asked ? (address) & KPAC_ADDRESS_MASK : (address))
+
+/* Until this, a forked mm is a copy of its parent's, which pgd_free() must never see. */
 #define kpac_mm_init(mm)						\
 do {									\
 	(mm)->context.kpac = NULL;					\
@@ -83,6 +93,7 @@ void kpac_mm_free(struct mm_struct *mm);
 #else /* CONFIG_KPAC */
 
 #define kpac_exit_to_user(thread)	do { } while (0)
+#define kpac_strip(tsk, address)	(address)
 
 static __always_inline bool esr_is_kpac(unsigned long esr) { return false; }
 static __always_inline bool kpac_in_key_page(struct pt_regs *regs) { return false; }
@@ -124,7 +135,8 @@ static inline void kpac_mirror_table(void *entry)
 
 /* The same for a huge page, on every way out of the calling function. */
 #define KPAC_MIRROR_BLOCK_ON_RETURN(ptep)				\
-	void *__kpac_entry __maybe_unused __cleanup(__kpac_mirror_block) = (ptep)
+	void *__kpac_entry __maybe_unused				\
+		__attribute__((__cleanup__(__kpac_mirror_block))) = (ptep)
 
 #else /* CONFIG_KPAC_RCSC */
 
@@ -138,5 +150,5 @@ static inline void kpac_cancel_request(void) { }
 
 #endif /* CONFIG_KPAC_RCSC */
 
-#endif /* !__ASSEMBLY__ */
+#endif /* !__ASSEMBLER__ */
 #endif /* __ASM_KPAC_H */

@@ -1,0 +1,56 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* What differs between versions of Linux. hooks.txt lists the versions. */
+#ifndef __ARM64_KPAC_COMPAT_H
+#define __ARM64_KPAC_COMPAT_H
+
+#include <linux/fs.h>
+#include <linux/list_lru.h>
+#include <linux/mm.h>
+#include <linux/shrinker.h>
+#include <linux/swap.h>
+#include <linux/version.h>
+
+#define LINUX_BEFORE(major, minor)	(LINUX_VERSION_CODE < KERNEL_VERSION(major, minor, 0))
+
+#if LINUX_BEFORE(6, 4)
+static inline void mm_account_reclaimed_pages(unsigned long pages)
+{
+	if (current->reclaim_state)
+		current->reclaim_state->reclaimed_slab += pages;
+}
+#endif
+
+#if LINUX_BEFORE(6, 7)
+#define file_user_path(file)	(&(file)->f_path)
+#define list_lru_add_obj	list_lru_add
+#define list_lru_del_obj	list_lru_del
+#define shrinker_register	register_shrinker_prepared
+
+static inline struct shrinker *shrinker_alloc(unsigned int flags, const char *name)
+{
+	static struct shrinker shrinker;
+
+	shrinker.flags = flags;
+	return prealloc_shrinker(&shrinker, "%s", name) ? NULL : &shrinker;
+}
+#endif
+
+/* Hooks in mm/ do the sealing instead, and hooks.txt insists on them. */
+#if LINUX_BEFORE(6, 10) && !defined(VM_SEALED)
+#define VM_SEALED	0
+#endif
+
+#if LINUX_BEFORE(6, 13)
+#define LRU_WALK_PARAMETERS(item, data)	\
+	struct list_head *item, struct list_lru_one *list, spinlock_t *lock, void *data
+#else
+#define LRU_WALK_PARAMETERS(item, data)	\
+	struct list_head *item, struct list_lru_one *list, void *data
+#endif
+
+#if !LINUX_BEFORE(7, 2)
+#define my_zero_pfn	zero_pfn
+#define zap_vma_ptes	zap_special_vma_range
+#endif
+
+#endif /* __ARM64_KPAC_COMPAT_H */
