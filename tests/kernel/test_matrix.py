@@ -3,6 +3,7 @@
 One build serves several purposes where they do not interfere, as each takes minutes.
 """
 
+import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -53,7 +54,6 @@ class Board:
 BOARDS = {
     "4k48-kpti": Board(machine={"append": "kpti=1"}, logged="Kernel page table isolation"),
     "one-cpu": Board(machine={"smp": 1}, must_pass=(), logged="Total of 1 processors"),
-    "pi4-debug": Board(("offline", "pi4", "debug"), **DEBUG),
     "7.2-kpti": Board(
         linux="7.2",
         machine={"append": "kpti=1"},
@@ -64,6 +64,7 @@ BOARDS = {
     "openwrt-6.1": Board(
         ("bare", "openwrt"), "6.1", logged="Privileged Access Never (PAN) using TTBR0"
     ),
+    "pi4-debug": Board(("offline", "pi4", "debug"), **DEBUG),
     "debian-folded": Board(("bare", "debian")),
     "debian-lpa2": Board(("bare", "debian"), machine={"cpu": PAC_CPU}, logged="(LPA2)"),
     "pi5": Board(("bare", "pi5"), machine={"cpu": "cortex-a76"}),
@@ -77,34 +78,41 @@ def boot_options(board, directory):
 
 def check_selftests(board, machine, *chosen):
     verdicts, text, log = run_selftests(*chosen, **machine)
+    print(*re.findall(r"^# .*", text, re.MULTILINE), sep="\n")
     assert "failed" not in verdicts.values(), text
     assert all(verdicts[case] == "passed" for case in board.must_pass), text
     assert board.logged in log
     return verdicts
 
 
-@pytest.mark.parametrize("name", BOARDS)
-def test_selftests(name, tmp_path):
-    verdicts = check_selftests(BOARDS[name], boot_options(BOARDS[name], tmp_path))
+@pytest.fixture(scope="module", params=BOARDS)
+def board(request):
+    """As a fixture, it has one board tested to the end before the next is built."""
+    return BOARDS[request.param]
+
+
+@pytest.fixture(scope="module")
+def machine(board, tmp_path_factory):
+    return boot_options(board, tmp_path_factory.mktemp("board"))
+
+
+def test_selftests(board, machine):
+    verdicts = check_selftests(board, machine)
     assert {verdicts[case] for case in KEY_PAGE_CASES} <= {"passed", "needs /proc/PID/smaps"}
 
 
-@pytest.mark.parametrize("name", BOARDS)
-def test_stress(name, tmp_path):
-    run_stress("mixed", 300_000, rounds=5, **boot_options(BOARDS[name], tmp_path))
+def test_stress(machine):
+    run_stress("mixed", 300_000, rounds=5, **machine)
 
 
-@pytest.mark.parametrize("name", BOARDS)
-def test_a_hundred_million_requests(name, tmp_path):
-    machine = boot_options(BOARDS[name], tmp_path)
+def test_a_hundred_million_requests(machine):
     run_stress("cached", 100_000_000, rounds=100, timeout=7200, **machine)
 
 
 @pytest.mark.parametrize("mode", ["rcsc", "cached"])
-@pytest.mark.parametrize("name", BOARDS)
-def test_hardened_bash(name, mode, tmp_path):
+def test_hardened_bash(machine, mode):
     """Its loader and libc are hardened too."""
-    results, _ = boot(shell(mode), {0: SCRIPT}, **boot_options(BOARDS[name], tmp_path))
+    results, _ = boot(shell(mode), {0: SCRIPT}, **machine)
     assert (results[0].status, results[0].text) == (0, OUTPUT)
     requests = results[0].stats["svc_ops"] + results[0].stats["rcsc_ops"]
     requests += results[0].stats["log_entries"]
