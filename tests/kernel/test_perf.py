@@ -25,7 +25,8 @@ def test_perf_record_resolves_the_callers(tmp_path):
     for result in results.values():
         assert result.status == 0 and result.site_requests() > 0, result
         samples = [sample.split()[1::2] for sample in result.text.split("\n\n")]
-        stacks = [stack[:4] for stack in samples if stack[:1] == ["inner"]]
+        # perf itself may add a frame from x30, which still points into inner() after its call.
+        stacks = [list(dict.fromkeys(stack))[:4] for stack in samples if stack[:1] == ["inner"]]
         # A sample in a prologue or an epilogue misses a caller, hardened or not.
         whole = stacks.count(["inner", "middle", "outer", "main"])
-        assert whole > 10 and whole > 0.9 * len(stacks), result
+        assert whole > 10 and whole > 0.9 * len(stacks), result.text
