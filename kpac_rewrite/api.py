@@ -111,6 +111,8 @@ def _check_as_strong(record: Record, options: Options) -> None:
         how = f"in {record.mode} mode, not {options.mode}"
     elif options.race_free and not record.race_free and record.mode != Mode.SVC:
         how = "without --race-free"
+    elif options.add_signing and not record.add_signing:
+        how = "without --add-signing"
     elif scopes.index(record.scope) > scopes.index(options.scope):
         how = f"with scope {record.scope}, not {options.scope}"
     else:

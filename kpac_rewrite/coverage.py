@@ -17,6 +17,7 @@ from .options import Mode, Scope
 EXPECTED = "expected; nothing to do"
 """Stands in for a remedy where none is needed."""
 COMPILE = "compile with -mbranch-protection=pac-ret"
+ADD_SIGNING = f"use --add-signing, or {COMPILE}"
 
 
 class Kind(IntEnum):
@@ -26,6 +27,8 @@ class Kind(IntEnum):
     AUTH = 1  # autiasp
     STRIP = 2  # xpaclri or autia1716
     OTHER = 3  # Key B, a zero modifier, pacia1716, or a non-hint form such as retaa.
+    SAVE = 4  # The store of x30 in a function that has no paciasp.
+    RELOAD = 5  # A load of x30 from that slot.
 
 
 class Form(IntEnum):
@@ -56,6 +59,13 @@ class Reason(IntEnum):
     OTHER_SP = 11
     UNCHECKED_RETURN = 12
     NOT_RETURN_ADDRESS = 13
+    # Skipped, where signing was to be added.
+    SLOT_READER = 31
+    UNKNOWN_FRAME = 32
+    NO_RELOAD = 33
+    SHARED_FRAME = 34
+    MANAGED_STACK = 35
+    UNWIND_MISMATCH = 36
     # Patched.
     NO_WINDOW = 16
     WINDOW_ENTERED = 17
@@ -100,6 +110,12 @@ _REASONS = {
     Reason.OTHER_SP: "the function may check with another SP than it signed with",
     Reason.UNCHECKED_RETURN: "the function may leave with its return address still signed",
     Reason.NOT_RETURN_ADDRESS: "signs or checks another value than the function's return address",
+    Reason.SLOT_READER: "the function uses its saved return address other than by reloading x30",
+    Reason.UNKNOWN_FRAME: "a store or load of x30 cannot be tied to one slot of the frame",
+    Reason.NO_RELOAD: "the function may leave without reloading its return address",
+    Reason.SHARED_FRAME: "other code may take this frame down, as a stack switch does",
+    Reason.MANAGED_STACK: "it may belong to a runtime that walks or moves its own stacks",
+    Reason.UNWIND_MISMATCH: "the unwind rules do not describe the frame that the code makes",
     Reason.NO_WINDOW: "no straight run of movable instructions to the store or load of x30",
     Reason.WINDOW_ENTERED: "a branch, label or landing pad enters the window",
     Reason.INDIRECT_JUMP: "an indirect jump in the function could enter the window",
@@ -136,6 +152,12 @@ _REMEDIES = {
     Reason.UNCHECKED_RETURN: "expected in glibc's loader; elsewhere, put an autiasp before each "
     f"return and tail call ({_WHERE})",
     Reason.NOT_RETURN_ADDRESS: EXPECTED,
+    Reason.SLOT_READER: f"use __builtin_return_address(0), or {COMPILE} ({_WHERE})",
+    Reason.UNKNOWN_FRAME: f"expected in a stack switch; elsewhere, {COMPILE} ({_WHERE})",
+    Reason.NO_RELOAD: f"expected in trampolines; elsewhere, {COMPILE} ({_WHERE})",
+    Reason.SHARED_FRAME: f"expected beside a stack switch; elsewhere, {COMPILE} ({_WHERE})",
+    Reason.MANAGED_STACK: EXPECTED,
+    Reason.UNWIND_MISMATCH: "in assembly, describe the store of x30 with .cfi_offset",
     Reason.TEXT_RELOCATIONS: "compile with -fPIC",
     Reason.OUT_OF_REACH: "shrink .bss, or link with -Wl,--no-rosegment (lld) and 64 KiB pages",
 }
@@ -180,7 +202,7 @@ _NOTICES = {
         "can defeat",
         "--race-free forbids that, but many sites then use the slow svc",
     ),
-    Notice.NO_SITES: ("no paciasp or autiasp found", COMPILE),
+    Notice.NO_SITES: ("no paciasp or autiasp found", ADD_SIGNING),
     Notice.BTI_CLEARED: ("BTI property cleared, because paciasp was also a landing pad", EXPECTED),
     Notice.STRIP_FIRST: (
         "this layout does not survive strip or patchelf",
@@ -235,6 +257,12 @@ def is_counted(kind: NDArray[np.uint8], reason: NDArray[np.uint8]) -> NDArray[np
     return found
 
 
+def is_added(kind: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Which sites are a plain store or load of x30, where no compiler put any signing."""
+    found: NDArray[np.bool_] = (kind == Kind.SAVE) | (kind == Kind.RELOAD)
+    return found
+
+
 @dataclass(frozen=True)
 class Excerpts:
     """The instruction words around each site.
@@ -248,6 +276,7 @@ class Excerpts:
     before: NDArray[np.uint32]
     after: NDArray[np.uint32]
     stubs: range = range(0)
+    front: range = range(0)
     """The addresses of the stubs, to which new branches lead."""
 
 
@@ -279,6 +308,7 @@ class Coverage:
     """With ``detail``: each function's ``FILE:LINE``; empty where no debug information tells."""
     unsignable: int = 0
     """Stretches of code that store x30 and are no function of their own, such as a PLT header."""
+    add_signing: bool = False
 
     def count(self, form: Form) -> int:
         """How many signing and authenticating sites have this form. Data is not counted."""
@@ -289,6 +319,12 @@ class Coverage:
     def protected(self) -> int:
         """Sites that now make a request."""
         return self.count(Form.CALL) + self.count(Form.DETOUR) + self.count(Form.SVC)
+
+    @property
+    def added(self) -> int:
+        """Those of the protected sites at which signing was added."""
+        patched = self.sites["form"] != Form.SKIPPED
+        return int(np.count_nonzero(patched & is_added(self.sites["kind"])))
 
     @property
     def out_of_scope(self) -> int:

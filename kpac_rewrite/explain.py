@@ -16,6 +16,7 @@ from .analysis.state import Address, Signed, State
 from .arrays import Buffer, Ints, distinct, ints, joined, member
 from .coverage import Form, Kind, Reason, is_counted
 from .elf.image import MAX_ADDRESS, Image
+from .elf.lines import source_lines
 from .errors import KpacError
 from .names import printable, readable
 from .options import Options
@@ -41,21 +42,24 @@ def explain(data: Buffer, wanted: str | int, options: Options, path: str | None)
         record, segment = stored
         code, edits = original_code(image, record, segment)
         binary = Binary(image, code)
-        facts = analyse(binary)
+        facts = analyse(binary, record.add_signing)
     else:
         binary, facts, record, planned = rewrite(image, options, path)
         edits = planned.words if planned else []
-    names = named.functions(image, binary.symbols, debugfile.find(image, path, options.debug_dirs))
-    view = _View(binary, facts, record, edits, names)
+    debug = debugfile.find(image, path, options.debug_dirs)
+    view = _View(binary, facts, record, edits, named.functions(image, binary.symbols, debug))
     groups = distinct(facts.groups.label[facts.regions.at(view.find(wanted))])
     if len(groups) > _MAX_SHOWN:
         raise KpacError(f"{len(groups):,} functions match", f"name at most {_MAX_SHOWN}")
     settings = f"mode {record.mode}, scope {record.scope}" + ", race-free" * record.race_free
+    settings += ", signing added" * record.add_signing
     yield f"{'Hardened' if stored else 'Not hardened; this is the plan'}: {settings}"
-    for group in groups.tolist():
-        for region in np.flatnonzero(facts.groups.label == group).tolist():
-            yield ""
-            yield from view.describe(region)
+    regions = joined(*(np.flatnonzero(facts.groups.label == group) for group in groups))
+    starts = binary.code.address(facts.regions.start[regions]).tolist()
+    sources = source_lines(debug.section, starts) if debug else {}
+    for region, start in zip(regions.tolist(), starts, strict=True):
+        yield ""
+        yield from view.describe(region, sources.get(start, b""))
 
 
 class _View:
@@ -79,7 +83,7 @@ class _View:
                 remedy = "give its symbol or demangled name, an address, or a --debug-dir"
                 raise KpacError(f"defines no function {printable(wanted)}", remedy)
             return found
-        if wanted in self._record.stubs:
+        if wanted in self._record.stubs or wanted in self._record.front:
             raise KpacError(f"{wanted:#x} lies in a stub", "give an address in the function")
         found = code.positions_in(ints([min(wanted, MAX_ADDRESS) & ~3]))
         if not len(found):
@@ -97,13 +101,15 @@ class _View:
         matches = [at for name, at in spelt if fnmatch.fnmatchcase(name, wanted)]
         return joined(matches, named.matching(self._names, [wanted]))
 
-    def describe(self, region: int) -> Iterator[str]:
+    def describe(self, region: int, source: bytes) -> Iterator[str]:
         regions, code = self._facts.regions, self._code
         first, end = int(regions.start[region]), int(regions.end[region])
         start = code.base + 4 * first
         symbols = sorted({name for name, at in self._names if at == start})
         names = sorted(set(map(readable, symbols)))
         yield f"{', '.join(names) or 'Unnamed function'} at {start:#x}, {4 * (end - first):,} bytes"
+        if source:
+            yield f"Source: {printable(source)}"
         if mangled := [printable(each) for each in symbols if printable(each) not in names]:
             yield f"Mangled: {', '.join(mangled)}"
         if not names and not regions.has_fde[region]:
@@ -129,7 +135,7 @@ class _View:
         if np.any(is_counted(rows["kind"], rows["reason"]) & (rows["kind"] != Kind.OTHER)):
             yield from self._proof(region)
         elif regions.holding(self._facts.saves)[region] and not len(sites):
-            yield "It saves its return address without signing it."
+            yield "It saves its return address without signing it; see --add-signing."
         else:
             yield "It has no paciasp or autiasp."
 
@@ -145,7 +151,12 @@ class _View:
         if reason == Reason.DATA or position not in sites.position[at : at + 1]:
             return
         yield from (f"  {fact}" for fact in _state(self._facts.states[sites.state[at]]))
-        if site["kind"] in (Kind.SIGN, Kind.AUTH):
+        if sites.added[at] and form != Form.SKIPPED:
+            action = (
+                "signs before the store" if site["kind"] == Kind.SAVE else "checks after the load"
+            )
+            yield f"  signing is added: its stub {action}, with SP + {sites.frame[at]}"
+        if site["kind"] not in (Kind.STRIP, Kind.OTHER):
             yield f"  x16 and x17 are {'spare' if sites.spare[at] else 'not known to be spare'}"
         length, slot, frame = (int(column[at]) for column in sites.windows)
         if length and site["kind"] == Kind.SIGN:
@@ -171,7 +182,9 @@ class _View:
         culprits = in_group(positions)
         for culprit, reason in zip(address(positions[culprits]), reasons[culprits], strict=True):
             yield f"The proof fails at {culprit:#x}: {Reason(reason).name.lower()}."
-        if not len(culprits):
+        if not len(culprits) and facts.sites.added[facts.sites.region == region].any():
+            yield "Only reloads read the saved address, and each way out follows one."
+        elif not len(culprits):
             yield "Each check meets the address as it was signed, and each way out follows a check."
 
 

@@ -37,6 +37,8 @@ class Options:
     """Globs of function names to leave out. ``protect`` wins where both match."""
     debug_dirs: tuple[str, ...] = ()
     """Separate debug files, or directories that hold them."""
+    add_signing: bool = False
+    """Also protect the functions that save their return address and never sign it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mode", Mode(self.mode))

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import scratch
-from .coverage import COMPILE, Coverage, Form, Notice, Reason, is_counted
+from .coverage import ADD_SIGNING, Coverage, Form, Notice, Reason, is_added, is_counted
 from .names import printable, readable
 from .options import Mode, Scope
 
@@ -26,7 +26,7 @@ NOT_COUNTED = len(COLUMNS)
 
 MOSTLY_UNSIGNED = (
     "most functions never sign their return address",
-    f"{COMPILE}, or in nightly Rust with -Zbranch-protection=pac-ret",
+    f"{ADD_SIGNING} (in nightly Rust, -Zbranch-protection=pac-ret)",
 )
 """The cause and the remedy of the one warning that comes from the counts."""
 WARNINGS = {notice.name.lower(): notice.text for notice in Notice} | {
@@ -89,6 +89,13 @@ def function_states(coverage: Coverage) -> NDArray[np.uint8]:
     return states
 
 
+def functions_with_added_signing(coverage: Coverage) -> NDArray[np.bool_]:
+    """Which functions are protected by signing that no compiler put there."""
+    sites = coverage.sites
+    owners = sites["function"][is_added(sites["kind"]) & (sites["form"] != Form.SKIPPED)]
+    return np.bincount(owners, minlength=len(coverage.functions)) > 0
+
+
 def function_symbol(coverage: Coverage, index: int) -> str:
     """A function's symbol made printable; empty where it has none."""
     return printable(coverage.names[index]) if coverage.names and index >= 0 else ""
@@ -138,6 +145,9 @@ class Counts:
     hardened_size: int = 0
     unsignable: int = 0
     """As in Coverage. It is in no share."""
+    added: int = 0
+    added_functions: int = 0
+    """The parts of `detour` and of `protected_functions` to which signing was added."""
 
     @classmethod
     def of(cls, coverage: Coverage) -> Counts:
@@ -161,6 +171,8 @@ class Counts:
             original_size=int(coverage.original_size),
             hardened_size=int(coverage.hardened_size),
             unsignable=coverage.unsignable,
+            added=coverage.added,
+            added_functions=int(functions_with_added_signing(coverage).sum()),
         )
 
     def __add__(self, other: Counts) -> Counts:
@@ -255,6 +267,7 @@ class FileResult:
     """It was left alone, and may hold programs that were not examined."""
     mode: Mode | None = None
     race_free: bool = False
+    add_signing: bool = False
     scope: Scope | None = None
     already_hardened: bool = False
     counts: Counts | None = None

@@ -20,7 +20,7 @@
 
 	slot_request \op\()_request, cached, ask_keeping_x14 \op
 
-	register_cached \op, 0
+	register_cached \op
 	.endm
 
 	.macro	ask_keeping_x14 op
@@ -35,11 +35,8 @@
 3:	mov	x14, x8
 	.endm
 
-	.macro	register_cached op, traced
-	register_template \op, \traced, cached
-	stp	x14, x15, [sp, #16]
-	cfi_saved x14, x15, 16
-	add	x15, sp, #SAVED
+	.macro	register_cached op
+	register_template \op, cached
 	look_up	\op, first, 2f
 1:	ldp	x14, x15, [sp, #16]
 	ret
@@ -51,4 +48,3 @@
 
 	operation sign
 	operation auth
-	register_cached auth, 1

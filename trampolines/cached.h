@@ -12,9 +12,10 @@
 
 /*
  * Go to \miss unless the table has the pair at its \nth place. Otherwise \entry is left with the
- * bits in which the signed pointer differs from \pointer. Also changes \index.
+ * bits in which the signed pointer differs from \pointer. Also changes \index. \framed is for
+ * add_frame, which then adds to the modifier.
  */
-	.macro	probe op, nth, pointer, modifier, entry, index, miss
+	.macro	probe op, nth, pointer, modifier, entry, index, miss, framed=0
 	mrs	\entry, tpidrro_el0
 	tbz	\entry, #KPAC_V2_BIT, \miss
 	.ifc	\nth, first
@@ -23,10 +24,12 @@
 	add	\index, \pointer, \pointer, lsr #KPAC_V2_FOLD_SHIFT
 	sub	\index, \modifier, \index, lsl #KPAC_V2_POINTER_SHIFT
 	.endif
+	add_frame \index, \index, \framed
 	bic	\index, \index, \entry, asr #KPAC_V2_MASK_SHIFT
 	sub	\entry, \entry, \index
 	ldp	\entry, \index, [\entry, #-KPAC_CACHE_ENTRY_SIZE]
 	sub	\index, \modifier, \index
+	add_frame \index, \index, \framed
 	eor	\entry, \entry, \pointer
 	.ifc	\op, sign
 	orr	\index, \index, \entry, lsl #SIGNATURE_BITS
@@ -42,6 +45,12 @@
 	.else
 	and	\result, \pointer, #KPAC_ADDRESS_MASK
 	.endif
+	.endm
+
+/* All that a hit takes where x16 and x17 are spare: from x30 to \result. */
+	.macro	hit op, miss, result=x30, framed=0
+	probe	\op, first, x30, sp, x16, x17, \miss, \framed
+	answer	\op, \result, x30, x16
 	.endm
 
 /* The macros below go from the pointer in x17 and the modifier in x15 to x16, and change x14. */
@@ -89,4 +98,39 @@
 .Ltrap\@:
 	with_x0_x8 trap_cached \op
 	b	\done
+	.endm
+
+	.macro	cfi_pair_pushed
+	.cfi_def_cfa_offset 16
+	cfi_saved x14, x15, 0
+	.endm
+
+/*
+ * Where a hit without a frame goes when it misses. It goes on at the address in x16, which stays in
+ * registers, where no other thread can change it. The result is in x16, and \to_x30 sets x30.
+ */
+	.macro	missed role, op, to_x30:vararg
+	template \role, cached
+	traced	\op, 12
+	.set	owner, MASKED
+	stp	x14, x15, [sp, #-16]!
+	.cfi_remember_state
+	cfi_pair_pushed
+	mov	x17, x30
+	cfi_signed_address_in 17
+	mov	x30, x16
+	add	x15, sp, #16
+	look_up	\op, second, 2f
+	cfi_signed_address_in 16
+1:	mov	x17, x30
+	\to_x30
+	cfi_signed_address_in 30
+	ldp	x14, x15, [sp], #16
+	.cfi_restore_state
+	br	x17
+	cfi_pair_pushed
+	cfi_signed_address_in 17
+	never_runs
+2:	slow_path \op, 1b
+	end_template
 	.endm

@@ -16,7 +16,7 @@
  *
  * Each stub is a template in its own section, with a role and the mode that it serves, or none for
  * all modes. The rewriter fills in its relocations: the roles of other templates, and the holes
- * slot, frame, back, prologue, displaced and start.
+ * slot, frame, pages, back, trace, displaced and start.
  */
 #include "abi.h"
 
@@ -30,6 +30,8 @@
 	.section .text.\role\().\mode, "ax"
 	.cfi_startproc
 	.set	owner, 0
+	.set	column, 30
+	.set	trace_word_at, 0
 	.endm
 
 	.macro	end_template
@@ -87,51 +89,88 @@
 	.endm
 
 /*
- * A detour runs when its function has no frame, so the core dump of a failed check would not name
- * the function. A traced detour ends with a word that locates the function's paciasp, and the
- * routine that it calls unwinds straight to there, as if called from there. That address takes the
- * PC's column, since x30 must still give the function's return address. gdb heeds no other.
+ * A detour is no frame of its own, so neither the kernel's log nor a core dump would name the
+ * function of a failed check. So a check's stub ends with a word that locates "trace", a place in
+ * the function whose unwind rules hold at the site too. The trap names that place to the kernel,
+ * and unwinds as if called from there. That address takes the PC's column, since x30 must still
+ * give the function's return address. gdb heeds no other.
  */
 #define DWARF_PC	32
-#define TRACE_WORD	12		/* Bytes from the bl's return address to that word. */
 #define TRACE_BIAS	0x80000000	/* DW_OP_deref_size does not extend a sign. */
+#define CALLED_FROM_SITE	-1	/* For trace_word_at: the call form needs no word. */
 
-	.macro	trace_word
-	.long	prologue + 4 + TRACE_BIAS - .
+	.macro	trace_word place=trace
+	.long	\place + 4 + TRACE_BIAS - .
+	.endm
+
+/* Starts a routine for a check. The stub has pushed \pushed bytes, and its word is at x30 + \at. */
+	.macro	traced op, at, pushed=0
+	.ifc	\op, auth
+	.cfi_return_column DWARF_PC
+	.set	column, DWARF_PC
+	.set	trace_word_at, \at
+	.set	stub_frame, \pushed
+	cfi_signed_address_in 30
+	.endif
 	.endm
 
 /*
- * DW_CFA_val_expression PC: DW_OP_breg30 TRACE_WORD; DW_OP_dup; DW_OP_deref_size 4; DW_OP_plus;
- * DW_OP_const4u TRACE_BIAS; DW_OP_minus
+ * With the pointer in x15. DW_CFA_val_expression PC: DW_OP_breg30 trace_word_at; DW_OP_dup;
+ * DW_OP_deref_size 4; DW_OP_plus; DW_OP_const4u TRACE_BIAS; DW_OP_minus
  */
-	.macro	cfi_called_from_prologue
-	.cfi_return_column DWARF_PC
-	.cfi_def_cfa_offset SAVED
-	.cfi_escape 0x16, DWARF_PC, 12, 0x8e, TRACE_WORD, 0x12, 0x94, 4, 0x22, 0x0c, 0, 0, 0, 0x80, 0x1c
-	.cfi_register x30, x17
+	.macro	name_the_function
+	.cfi_adjust_cfa_offset stub_frame
+	.cfi_escape 0x16, DWARF_PC, 12, 0x8e, trace_word_at, 0x12, 0x94, 4, 0x22, 0x0c, 0, 0, 0, 0x80, 0x1c
+	cfi_masked 30, 15
+	cfi_trap_frame stub_frame
+	ldr	w0, [x30, #trace_word_at]
+	add	x14, x30, x0
+	mov	x0, #-TRACE_BIAS
+	add	x14, x14, x0
+	add	x14, x14, #trace_word_at - 4
+	movk	x14, #KPAC_SITE_TAG, lsl #48
+	.endm
+
+/* Saved registers are found from the CFA, so their rules must follow it when it moves. */
+	.macro	cfi_trap_frame moved
+	.if	\moved
+	cfi_saved x0, x8, 0
+	cfi_saved x14, x15, 32
+	.endif
 	.endm
 
 /* "owner" is the register of the next frame whose value x17 holds; or this, for x30 with a mask. */
 #define MASKED	-1
 
 /*
- * Starts the routine that a detour calls. It works in the detour's frame, from the pointer in x17,
- * which stays, to x16.
+ * The routine that a detour calls. It works in the detour's frame, from the pointer in x17, which
+ * stays, to x16. The modifier is x16 + SAVED.
  */
-	.macro	register_template op, traced, mode
-	.if	\traced
-	template \op\()_traced_register, \mode
-	cfi_called_from_prologue
-	.set	owner, 30
-	.else
+	.macro	register_template op, mode
 	template \op\()_register, \mode
+	traced	\op, 12, SAVED
 	.set	owner, 17
-	.endif
+	stp	x14, x15, [sp, #16]
+	cfi_saved x14, x15, 16
+	add	x15, x16, #SAVED
 	.endm
 
-/* DW_CFA_val_expression x30: DW_OP_bregN 0; DW_OP_constu KPAC_ADDRESS_MASK; DW_OP_and */
+/* One that gets its answer from \ask, with x0 and x8 to spare. */
+	.macro	register_routine op, mode, ask:vararg
+	register_template \op, \mode
+	with_x0_x8 \ask
+	ldp	x14, x15, [sp, #16]
+	ret
+	end_template
+	.endm
+
+/* DW_CFA_val_expression \to: DW_OP_bregN 0; DW_OP_constu KPAC_ADDRESS_MASK; DW_OP_and */
+	.macro	cfi_masked to, n
+	.cfi_escape 0x16, \to, 11, 0x70 + \n, 0, 0x10, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x3f, 0x1a
+	.endm
+
 	.macro	cfi_signed_address_in n
-	.cfi_escape 0x16, 30, 11, 0x70 + \n, 0, 0x10, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x3f, 0x1a
+	cfi_masked column, \n
 	.endm
 
 /*
@@ -151,16 +190,31 @@
 .Lpatched\@:
 	.endm
 
-/* Ask the kernel about the pointer in x17 and the modifier in x15. The result is in x16. */
+/*
+ * Ask the kernel about the pointer in x17 and the modifier in x15. The result is in x16. The call
+ * form keeps x14 and loses x17, and any other stub the other way round.
+ */
 	.macro	trap immediate, x8=NR_getpid
 	mov	x16, x17
 	.cfi_remember_state
 	cfi_pointer_in 16
 	mov	x17, x15
+	.if	trace_word_at == CALLED_FROM_SITE
+	mov	x15, x14
+	sub	x14, x30, #4
+	movk	x14, #KPAC_SITE_TAG, lsl #48
+	checked_svc \immediate, \x8
+	mov	x14, x15
+	.else
 	mov	x15, x16
+	.if	trace_word_at
+	name_the_function
+	.else
 	cfi_pointer_in 15
+	.endif
 	checked_svc \immediate, \x8
 	mov	x17, x15
+	.endif
 	.cfi_restore_state
 	.endm
 
@@ -169,8 +223,6 @@
 	cfi_signed_address_in \n
 	.elseif	owner == 17
 	.cfi_register x17, \n
-	.elseif	owner == 30
-	.cfi_register x30, \n
 	.endif
 	.endm
 
@@ -180,6 +232,7 @@
  */
 	.macro	slot_request role, mode, ask:vararg
 	template \role, \mode
+	.set	trace_word_at, CALLED_FROM_SITE
 	.cfi_def_cfa_offset SAVED
 	cfi_whole_frame
 	with_x0_x8 \ask
@@ -194,14 +247,38 @@
 	end_template
 	.endm
 
-/* The start of a detour that checks x30, by a call of the mode's \request routine. */
-	.macro	authenticate request=auth_register
+/* The body of a detour. With \framed, the modifier is SP + frame + 4096 * pages. */
+	.macro	request op, framed=0
 	open_frame
 	mov	x17, x30
-	cfi_signed_address_in 17
-	bl	\request
+	cfi_in_x17 \op
+	.if	\framed
+	add_frame x16, sp, 2
+	.else
+	mov	x16, sp
+	.endif
+	bl	\op\()_register
 	mov	x30, x16
 	close_frame
+	.endm
+
+	.macro	cfi_in_x17 op
+	.ifc	\op, sign
+	.cfi_register x30, x17
+	.else
+	cfi_signed_address_in 17
+	.endif
+	.endm
+
+/* In so many instructions: one adds frame, and the second 4096 * pages. */
+	.macro	add_frame to, from, instructions
+	.if	\instructions
+	add	\to, \from, #:lo12:frame
+	.endif
+	.if	\instructions == 2
+	.reloc	., R_AARCH64_ADD_ABS_LO12_NC, pages
+	add	\to, \to, #0, lsl #12
+	.endif
 	.endm
 
 	.macro	with_x0_x8 body:vararg

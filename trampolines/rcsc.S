@@ -48,20 +48,8 @@
 
 	slot_request \op\()_request, rcsc, ask \code, \immediate
 
-	register_rcsc \op, 0, \code, \immediate
-	.endm
-
-	.macro	register_rcsc op, traced, code, immediate
-	register_template \op, \traced, rcsc
-	str	x15, [sp, #24]
-	.cfi_rel_offset x15, 24
-	add	x15, sp, #SAVED
-	with_x0_x8 ask \code, \immediate
-	ldr	x15, [sp, #24]
-	ret
-	end_template
+	register_routine \op, rcsc, ask \code, \immediate
 	.endm
 
 	operation sign, KPAC_OP_SIGN, KPAC_SVC_SIGN_RCSC
 	operation auth, KPAC_OP_AUTH, KPAC_SVC_AUTH_RCSC
-	register_rcsc auth, 1, KPAC_OP_AUTH, KPAC_SVC_AUTH_RCSC

@@ -3,42 +3,33 @@
  * What stands at a site or is reached from it by one b, in any mode.
  *
  * A detour keeps the return address in registers throughout, so no other thread can swap it.
- * "back" is the word after the site, and "prologue" the function's paciasp.
+ * "back" is the word after the site.
  */
 #include "common.h"
 
 	template sign_detour
-	open_frame
-	mov	x17, x30
-	.cfi_register x30, x17
-	bl	sign_register
-	mov	x30, x16
-	close_frame
+	request	sign
 	b	back
 	end_template
 
 	template auth_detour
-	authenticate
+	request	auth
 	b	back
+	trace_word
 	end_template
 
-/* Stands for "autiasp; ret". */
+/* Stands for each "autiasp; ret" of one function. */
 	template auth_return
-	authenticate
+	request	auth
 	ret
-	end_template
-
-/* Those two, for a backtrace that names the function; see trace_word. */
-	template auth_traced_detour
-	authenticate auth_traced_register
-	b	back
 	trace_word
 	end_template
 
-	template auth_traced_return
-	authenticate auth_traced_register
-	ret
-	trace_word
+/* And of many functions, where there is no room for more. It can only name itself. */
+	template auth_shared_return
+	request	auth
+1:	ret
+	trace_word 1b
 	end_template
 
 /* For an address that the CPU may have signed: its signature can reach below bit 48. */

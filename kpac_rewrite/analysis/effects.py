@@ -17,7 +17,7 @@ from ..aarch64 import decoder, opcodes
 from ..aarch64.arithmetic import ZERO, sums
 from ..aarch64.decoder import FP, SP, X16, X17, X30, mask
 from ..aarch64.memory import access
-from ..arrays import Bytes, Indices, Ints, Memo, Numbered, Words, ints, one_of
+from ..arrays import Bytes, Indices, Ints, Memo, Numbered, Words, distinct, ints, one_of
 
 SPARE = mask(X16, X17)
 """A call or a return is taken to need neither. spare.py looks for the exceptions."""
@@ -63,6 +63,8 @@ class Transfer(NamedTuple):
     writeback: int
     saves_frame: bool
     """It pushes x30, or stores x29 and x30 on the stack: what a prologue does."""
+    may_be_signed: bool = False
+    """Signing is to be added to it, if it proves to be where the return address is saved."""
 
 
 class Action(IntEnum):
@@ -106,6 +108,13 @@ class Effects(Numbered[Effect]):
 
     def of(self, words: Words, flows: Bytes, choices: Ints | int) -> Indices:
         return self._memo(ints(words & _KEPT.take(flows)) | choices << 32)
+
+    def replace(self, numbers: Indices, change: Callable[[Effect], Effect]) -> Indices:
+        """The numbers of what `change` makes of these effects."""
+        twin = np.zeros(len(self), np.int32)
+        for number in distinct(numbers).tolist():
+            twin[number] = self.number(change(self[number]))
+        return twin[numbers]
 
     def each(self, question: Callable[[Effect], Any], dtype: type = bool) -> np.ndarray:
         """A table of the answers, by number."""

@@ -51,7 +51,7 @@ _LONGEST_ROW = 2  # Real sites side by side, as in "paciasp; xpaclri".
 
 
 class Evidence:
-    """`doubt` has NONE, DATA or UNPROVEN_CODE for each of the graph's PAC instructions."""
+    """`doubt` has NONE, DATA or UNPROVEN_CODE for each of the sites, which are given as nodes."""
 
     def __init__(
         self,
@@ -60,6 +60,7 @@ class Evidence:
         regions: Regions,
         graph: Graph,
         paths: Paths,
+        sites: Indices,
         windowed: Bools,
     ) -> None:
         self._binary, self._sweep, self._regions = binary, sweep, regions
@@ -75,8 +76,8 @@ class Evidence:
         )
         self._pieces = Marks(len(graph), start)
         self._suspect = self._is_data(ints(position[start]))
-        self._trusted = self._roots(start)
-        with_sites = marked(len(start), self._piece(graph.pac))
+        self._trusted = self._roots(start, sites)
+        with_sites = marked(len(start), self._piece(sites))
         if np.any(with_sites & ~self._trusted):
             label = self._linked(start)
             trusted = marked(len(start), label[self._trusted])
@@ -84,8 +85,8 @@ class Evidence:
             trusted[label[self._refers_to_data(start, doubtful)]] = True
             self._trusted = trusted[label]
         self._trusted &= ~self._stowaways(start)
-        self.doubt = self._judge(graph.pac, windowed)
-        holds_data = marked(len(start), self._piece(graph.pac[self.doubt == Reason.DATA]))
+        self.doubt = self._judge(sites, windowed)
+        holds_data = marked(len(start), self._piece(sites[self.doubt == Reason.DATA]))
         self._is_junk = holds_data & ~self._trusted
 
     def may_be_code(self, nodes: Ints) -> Bools:
@@ -124,7 +125,7 @@ class Evidence:
         found: Bools = covered(*self._data, positions) | ((positions >= self._end) & ~has_fde)
         return found
 
-    def _roots(self, start: Ints) -> Bools:
+    def _roots(self, start: Ints, sites: Indices) -> Bools:
         binary, regions, graph = self._binary, self._regions, self._graph
         position = ints(graph.steps.position[start])
         region = regions.at(position)
@@ -132,7 +133,7 @@ class Evidence:
         roots = marked(len(start), self._piece(joined(declared, graph.plt)))
         jumps = regions.holding(graph.steps.position[graph.undecoded])
         roots |= (regions.has_fde & jumps)[region]
-        described = regions.has_fde[regions.at(graph.steps.position[graph.pac])]
+        described = regions.has_fde[regions.at(graph.steps.position[sites])]
         if 2 * described.sum() < len(described) and not binary.image.section(b".symtab"):
             # Most functions are not declared here, so any call must do.
             calls = graph.with_flow(decoder.CALL, decoder.CALL_REGISTER)

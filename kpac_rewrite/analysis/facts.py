@@ -14,6 +14,7 @@ from ..coverage import Reason
 from ..elf.symbols import STT_NOTYPE
 from ..timing import timed
 from ..unwind.lsda import CallSites, read_call_sites
+from .adding import Adding
 from .binary import Binary
 from .detail import add_detail
 from .effects import Add, Effect, Followed, Transfer
@@ -23,6 +24,7 @@ from .liveness import SP_DISCARDED, Liveness
 from .paths import Entries, Paths, forget_dead_addresses
 from .regions import Regions
 from .signing import Groups, Proof
+from .slots import Slots, mark_stores, transfers_of_x30
 from .spare import Spare
 from .state import Number, State
 from .sweep import Sweep, sweep
@@ -40,7 +42,8 @@ class Outline:
 
 @dataclass(frozen=True)
 class Sites:
-    """The PAC instructions, and the data that looks like them. Parallel arrays in address order."""
+    """The PAC instructions, the data that looks like them, and the saves and reloads to which
+    signing is to be added. Parallel arrays in address order."""
 
     position: Ints
     word: Words
@@ -57,6 +60,16 @@ class Sites:
     in_plt: Bools
     spare: Bools
     """Neither x16 nor x17 holds anything that is needed."""
+    added: Bools
+    """It is a save or a reload."""
+    frame: Ints
+    """For those: how far the entry SP lies above SP, before a save or after a reload."""
+    opening: Ints
+    """For a signing site or a save, where its function begins to make its frame; else -1."""
+
+    def only(self, kept: Bools | slice) -> Sites:
+        columns = {name: column[kept] for name, column in vars(self).items() if name != "windows"}
+        return Sites(**columns, windows=Windows(*(column[kept] for column in self.windows)))
 
 
 @dataclass(frozen=True)
@@ -96,7 +109,7 @@ def _outline(binary: Binary, swept: Sweep) -> Outline:
     )
 
 
-def analyse(binary: Binary) -> Facts:
+def analyse(binary: Binary, adds_signing: bool = False) -> Facts:
     code = binary.code
     with timed("decode"):
         swept = sweep(code, Followed())
@@ -108,41 +121,60 @@ def analyse(binary: Binary) -> Facts:
         graph = Graph(binary, swept, regions, call_sites)
         labels = _labels(binary, swept, regions, call_sites)
     with timed("windows"):
-        nodes = graph.pac
+        nodes = np.union1d(graph.pac, transfers_of_x30(graph)) if adds_signing else graph.pac
         position = ints(graph.steps.position[nodes])
         word = code.at(position)
-        signs = opcodes.signs_x30(word)
-        windows = find_windows(code, regions, position, signs)
+        signs, is_pac = opcodes.signs_x30(word), opcodes.is_pac(word)
+        windows = find_windows(code, regions, position, signs, is_pac)
     with timed("liveness"):
         liveness = Liveness(graph)
+        if adds_signing:
+            mark_stores(code, regions, graph, liveness)
         entries = Entries(binary, regions, graph, liveness)
         x30_live = signs & liveness.after(graph.node(position + windows.length), mask(X30))
-        sp_borrowed = liveness.after(nodes, SP_DISCARDED)
+        sp_borrowed = is_pac & liveness.after(nodes, SP_DISCARDED)
     with timed("spare"):
-        spare = Spare(code, regions, graph, liveness, swept.call_targets, entries.certain)
+        spare = Spare(code, regions, graph, liveness, swept.call_targets, entries.certain, nodes)
     with timed("paths"):
         forget_dead_addresses(graph, liveness)
         del liveness
         paths = Paths(graph, entries)
     with timed("proof"):
-        evidence = Evidence(binary, swept, regions, graph, paths, windows.length > 0)
-        doubt = evidence.doubt
         groups = Groups(regions, graph, paths)
+        slots = Slots(binary, regions, groups, graph, paths, nodes) if adds_signing else None
+        kept = is_pac | slots.is_site if slots else slice(None)
+        windowed = (windows.length > 0) | ~is_pac
+        evidence = Evidence(binary, swept, regions, graph, paths, nodes[kept], windowed[kept])
+        doubt = np.zeros(len(nodes), np.uint8)
+        doubt[kept] = evidence.doubt
         paired = one_of(word, (opcodes.PACIASP, opcodes.AUTIASP)) & (doubt != Reason.DATA)
         proof = Proof(binary, swept, regions, groups, graph, paths, evidence, nodes[paired])
+        fault, culprits = proof.fault, (proof.culprit, proof.how)
+        if slots:
+            # Data is no site here. But beside a real one, it could be a reload after all.
+            beside = groups.holding(position[slots.is_site & (doubt != Reason.DATA)])
+            kept = is_pac | (slots.is_site & beside[regions.at(position)])
+            doubt[slots.is_site & (doubt == Reason.DATA)] = Reason.UNPROVEN_CODE
+            adding = Adding(binary, swept, regions, groups, graph, paths, evidence, slots)
+            fault = np.where(slots.wanted, adding.fault, fault)
+            culprits = joined(proof.culprit, adding.culprit), joined(proof.how, adding.how)
     inner_jumps = joined(graph.decoded, graph.steps.position[paths.inner_jumps()])
     in_plt = member(ints(graph.steps.position[graph.plt]), position + 1)
+    sites = Sites(
+        *(position, word, regions.at(position), doubt, paths.solver.at[nodes], windows),
+        *(x30_live, sp_borrowed, in_plt, spare.at_sites(groups, inner_jumps)),
+        added=~is_pac,
+        frame=slots.frame if slots else np.zeros(len(nodes), np.int64),
+        opening=np.where(signs, position, slots.opening if slots else -1),
+    )
     return Facts(
         regions=regions,
         saves=declared.saves,
-        sites=Sites(
-            *(position, word, regions.at(position), doubt, paths.solver.at[nodes], windows),
-            *(x30_live, sp_borrowed, in_plt, spare.at_sites(groups, inner_jumps)),
-        ),
+        sites=sites.only(kept),
         states=paths.solver.facts,
         groups=groups,
-        fault=proof.fault,
-        culprits=(proof.culprit, proof.how),
+        fault=fault,
+        culprits=culprits,
         labels=labels,
         indirect_jumps=graph.indirect,
         decoded_jumps=graph.decoded,

@@ -119,6 +119,11 @@ class Graph:
         """The edges into the beginning of a function, which have been cut out of the graph."""
         return joined(*(s for s, _ in self._cut)), joined(*(t for _, t in self._cut))
 
+    def without_calls(self, source: Ints, target: Ints) -> tuple[Ints, Ints]:
+        """Of some edges into other functions. A call that runs on into one does not return."""
+        real = ~one_of(self.steps.flow[source], (decoder.CALL, decoder.CALL_REGISTER))
+        return source[real], target[real]
+
     def forget_pads(self, which: Bools) -> None:
         """Take out the edges to some of `pads`."""
         self.target[len(self.target) - len(which) :][which] = len(self) - 1

@@ -12,6 +12,7 @@ Besides the registers that may be read, it has these bits:
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from operator import or_
 
 import numpy as np
@@ -68,11 +69,11 @@ class Liveness:
 
     def let_read(self, nodes: Ints, registers: int) -> None:
         """Count these steps as readers of some registers too."""
-        effects = self._effects
-        self._effect[nodes] = [
-            effects.number(effects[old]._replace(reads=effects[old].reads | registers))
-            for old in self._effect[nodes].tolist()
-        ]
+        self.change(nodes, lambda effect: effect._replace(reads=effect.reads | registers))
+
+    def change(self, nodes: Ints, how: Callable[[Effect], Effect]) -> None:
+        """Give these steps effects that need more."""
+        self._effect[nodes] = self._effects.replace(self._effect[nodes], how)
         self._solver.solve(self._edges, nodes)
 
     def among(self, nodes: Ints | Indices, registers: int) -> Ints:

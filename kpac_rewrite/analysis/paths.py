@@ -26,7 +26,7 @@ from .effects import Effect, Transfer
 from .graph import Graph
 from .liveness import CHECKED, RETURN_ADDRESS, SAVED, Liveness
 from .regions import Regions
-from .state import Address, State
+from .state import State
 
 _UNFRAMED = RETURN_ADDRESS | SAVED
 
@@ -77,11 +77,9 @@ def forget_dead_addresses(graph: Graph, liveness: Liveness) -> None:
         lambda e: isinstance(e.operation, Transfer) and e.operation.saves_frame
     )
     stores = stores[~liveness.after(stores, mask(X30))]
-    twin = np.arange(len(effects), dtype=np.int32)
-    for number in distinct(column[stores]).tolist():
-        effect = effects[number]
-        twin[number] = effects.number(effect._replace(writes=effect.writes | mask(X30)))
-    column[stores] = twin[column[stores]]
+    column[stores] = effects.replace(
+        column[stores], lambda effect: effect._replace(writes=effect.writes | mask(X30))
+    )
 
 
 class Paths:
@@ -145,5 +143,4 @@ class Paths:
 
 
 def _has_a_frame(known: State, _: Effect) -> bool:
-    as_entered = known.height == 0 and known.get(X30) is Address.OWN and not known.unchecked
-    return known.reached and not as_entered
+    return known.reached and not known.is_as_entered

@@ -16,32 +16,35 @@ import numpy as np
 from ..aarch64 import decoder, opcodes
 from ..aarch64.arithmetic import ZERO
 from ..aarch64.decoder import FP, SP, X30
-from ..aarch64.memory import access
 from ..arrays import Bools, Bytes, Indices, Ints, components, ints, joined, marked
 from ..coverage import Reason
 from .binary import Binary
-from .effects import Action, Add, Effect, Transfer
+from .effects import Action, Effect, Transfer
 from .evidence import Evidence
 from .graph import Graph
 from .paths import Paths
 from .regions import Regions
 from .state import Address, Signed, State, is_signed
 from .sweep import Sweep
+from .switches import copies_of_sp, is_stored_away, popped
 
 _FAULTS = (Reason.UNCHECKED_RETURN, Reason.OTHER_SP, Reason.FOREIGN_ADDRESS)  # The last one wins.
-_COPY_OF_SP = 0x910003E0
-_STORED_WITHIN = 8  # Words.
-_LONGEST_SWITCH = 64  # Steps.
 
 
 class Groups:
     """A group is what must be patched or skipped as one: a function with its cold parts and the
-    epilogues that it shares. Those are the regions between which a signed address flows."""
+    epilogues that it shares. Those are the regions between which a signed address flows, or one
+    to which signing would be added."""
 
     def __init__(self, regions: Regions, graph: Graph, paths: Paths) -> None:
         self._regions = regions
-        source, target = graph.crossings()
-        carried = paths.solver.each(_carries_a_signature)[paths.solver.after(source)]
+        solver, (source, target) = paths.solver, graph.crossings()
+        saved = solver.each(lambda state: bool(state.saved))
+        carried = (saved | solver.each(_carries_a_signature))[solver.after(source)]
+        if saved.any():  # The edge into an outlined epilogue may have been taken for an overrun.
+            jump, entry = graph.without_calls(*graph.tail_calls)
+            source, target = joined(source, jump), joined(target, entry)
+            carried = np.append(carried, saved[solver.after(jump)] & saved[solver.at[entry]])
         left, right = (
             regions.at(graph.steps.position[nodes[carried]]) for nodes in (source, target)
         )
@@ -131,7 +134,7 @@ class Proof:
             self._callers(sweep, regions, groups.holding(position[bare])),
             graph.tail_calls[0] if len(bare) else (),
             paths.inner_jumps() if not paths.reached(bare).all() else (),
-            self._savers_of_sp(set(map(self._popped, nodes[foreign].tolist())) - {None}),
+            self._savers_of_sp({popped(graph, node) for node in nodes[foreign].tolist()} - {None}),
         )
         partners = partners[solver.each(_carries_a_signature)[solver.at[partners]]]
 
@@ -148,21 +151,6 @@ class Proof:
             return np.zeros(0, np.int32)
         return self._graph.with_flow(decoder.CALL)[callees[regions.at(sweep.call_targets)]]
 
-    def _popped(self, check: int) -> int | None:
-        """For a check in a stack switch: how far it lies above the SP that was switched to."""
-        graph, total = self._graph, 0
-        for node in range(check - 1, max(check - _LONGEST_SWITCH, -1), -1):
-            step = graph.effects[graph.steps.effect[node]].operation
-            if not graph.runs_on[node]:
-                break
-            if isinstance(step, Transfer) and step.base == SP:
-                total += step.writeback
-            elif isinstance(step, Add) and step.target == SP:
-                total += step.constant
-                if step.left != SP:
-                    return total
-        return None
-
     def _savers_of_sp(self, sizes: set[int | None]) -> Ints:
         """The steps after "mov xN, sp; str xN, [elsewhere]" in signed frames of these sizes."""
         if not sizes:
@@ -174,21 +162,6 @@ class Proof:
             sp = state.sp
             return sp is not None and any(m.constant - sp.constant in sizes for m in modifiers)
 
-        code = self._code
-        copies = joined(
-            *(
-                first + np.flatnonzero(w & ~np.uint32(31) == _COPY_OF_SP)
-                for first, w in code.chunks()
-            )
-        )
+        copies = copies_of_sp(self._code)
         copies = copies[self._paths.solver.ask(self._graph.node(copies), fits) != 0]
-        register = code.at(copies) & 31
-        stored, intact = np.zeros(len(copies), dtype=bool), register < FP
-        for step in range(1, _STORED_WITHIN + 1):
-            words = code.at(copies + step)
-            memory = access(words)
-            named = (memory.first == register) | (memory.pair & (memory.second == register))
-            stored |= intact & memory.store & ~memory.vector & named & (memory.base < FP)
-            intact &= decoder.registers(words)[1] >> register & 1 == 0
-            intact &= decoder.flow(words) < decoder.JUMP
-        return ints(self._graph.node(copies[stored]))
+        return ints(self._graph.node(copies[is_stored_away(self._code, copies)]))

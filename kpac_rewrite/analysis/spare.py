@@ -49,8 +49,9 @@ class Spare:
         liveness: Liveness,
         call_targets: Indices,
         entries: Ints,
+        sites: Indices,
     ) -> None:
-        self._code, self._regions, self._graph = code, regions, graph
+        self._code, self._regions, self._graph, self._sites = code, regions, graph, sites
         direct, indirect = (graph.with_flow(flow) for flow in _CALLS)
         self._calls = self._holding(direct) | self._holding(indirect)
         self._reads = self._holding(graph.with_effect(lambda effect: effect.reads & SPARE != 0))
@@ -63,13 +64,13 @@ class Spare:
         at, (add, bits) = self._position(indirect[liveness.after(indirect, SPARE)]), _ADD_X0_X0
         self._private |= self._near(ints(at[code.at(at - 1) & bits != add]))
         self._pass_arguments(liveness, direct, callees)
-        self._live = liveness.before(graph.pac, SPARE)
+        self._live = liveness.before(sites, SPARE) | liveness.after(sites, SPARE)
 
     def at_sites(self, groups: Groups, inner_jumps: Ints) -> Bools:
         """A jump within a function is taken to lead anywhere in it, even if its table was read."""
         private = groups.any(self._private) | ~groups.any(self._calls)
         private |= groups.any(self._reads) & groups.holding(inner_jumps)
-        spare: Bools = ~self._live & ~private[self._region(self._graph.pac)]
+        spare: Bools = ~self._live & ~private[self._region(self._sites)]
         return spare
 
     def _position(self, nodes: Ints | Indices) -> Indices:
@@ -94,7 +95,7 @@ class Spare:
 
     def _pass_arguments(self, liveness: Liveness, calls: Indices, callees: Indices) -> None:
         """Let each call or tail call read them if its target does."""
-        jumps, entered = self._leaving(*self._graph.tail_calls)
+        jumps, entered = self._graph.without_calls(*self._graph.tail_calls)
         source = np.concatenate([calls, jumps], dtype=np.int32)
         target = np.concatenate([callees, entered], dtype=np.int32)
         takes = marked(len(self._graph), target)
@@ -104,18 +105,13 @@ class Spare:
             liveness.let_read(distinct(source[where(takes, target)]), SPARE)
             takes[waiting[found]], waiting = False, waiting[~found]
 
-    def _leaving(self, source: Ints, target: Ints) -> tuple[Ints, Ints]:
-        """A call that runs on into another function does not return."""
-        real = ~one_of(self._graph.steps.flow[source], _CALLS)
-        return source[real], target[real]
-
     def _with_callees(self, found: Bools, calls: Indices, callees: Indices) -> Bools:
         """Those of the regions that can return, and all such nearby that they call or jump to."""
         if not found.any():
             return found
         graph, regions = self._graph, self._regions
         edges = zip(graph.tail_calls, graph.crossings(), strict=True)
-        source, target = map(self._region, self._leaving(*(joined(*each) for each in edges)))
+        source, target = map(self._region, graph.without_calls(*(joined(*each) for each in edges)))
         eligible = self._holding(graph.with_flow(decoder.RETURN, decoder.JUMP_REGISTER))
         eligible[source] = True
         eligible &= self._near(regions.start[found & eligible])

@@ -55,6 +55,9 @@ class Address(IntEnum):
     OWN = auto()
     """The function's return address, unsigned."""
     MAYBE_SIGNED = auto()
+    SAVED = auto()
+    """In the one slot to which signing would be added. A load of it gives OWN."""
+    MAYBE_SAVED = auto()
 
 
 class Signed(NamedTuple):
@@ -94,6 +97,16 @@ class State(NamedTuple):
         return isinstance(base, Number) and (base.height is None or base.height < 0)
 
     @property
+    def saved(self) -> list[Number]:
+        """The slots that hold, on some path, an address to which signing would be added."""
+        return [at for at, value in self.slots if _is_saved(value)]
+
+    @property
+    def is_as_entered(self) -> bool:
+        """No frame is left, and x30 holds the plain return address."""
+        return self.height == 0 and self.get(X30) is Address.OWN and not self.unchecked
+
+    @property
     def holds_own_address(self) -> bool:
         """x30 surely holds the function's return address, signed or not."""
         value = self.get(X30)
@@ -108,6 +121,10 @@ UNREACHED = State(frozenset(), reached=False)
 def is_signed(value: Value | None) -> bool:
     """On some path."""
     return isinstance(value, Signed) or value is Address.MAYBE_SIGNED
+
+
+def _is_saved(value: Value | None) -> bool:
+    return value is Address.SAVED or value is Address.MAYBE_SAVED
 
 
 @lru_cache(maxsize=1 << 14)
@@ -153,6 +170,8 @@ def meet(one: State, other: State) -> State:
         a & b | {(place, Address.MAYBE_SIGNED) for place, value in a ^ b if is_signed(value)}
         for a, b in ((one.registers, other.registers), (one.slots, other.slots))
     )
+    differing, taken = one.slots ^ other.slots, {at for at, _ in slots}
+    slots |= {(at, Address.MAYBE_SAVED) for at, v in differing if _is_saved(v) and at not in taken}
     return State(registers, slots, one.unchecked or other.unchecked)  # type: ignore[arg-type]
 
 
@@ -184,8 +203,15 @@ def _transfer(
         registers[transfer.base] = base.moved(transfer.writeback)
     stack = dict(slots)
     for register, offset in () if base.registers else transfer.slots:
+        slot, value = base.moved(offset), before.get(register)
         if transfer.load:
-            registers[register] = stack.get(base.moved(offset))
-        elif isinstance(value := before.get(register), Address | Signed):
-            stack[base.moved(offset)] = value
+            value = stack.get(slot)
+            if _is_saved(value):
+                value = Address.OWN if value is Address.SAVED else None
+            registers[register] = value
+        elif isinstance(value, Address | Signed):
+            # A later store elsewhere is a copy, such as that of __builtin_return_address(0).
+            is_first = not any(_is_saved(v) for at, v in stack.items() if at != slot)
+            saves = transfer.may_be_signed and (register, value) == (X30, Address.OWN) and is_first
+            stack[slot] = Address.SAVED if saves else value
     return frozenset(stack.items())

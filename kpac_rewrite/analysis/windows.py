@@ -63,12 +63,14 @@ def _frame_use(words: Words) -> FrameUse:
     return FrameUse(movable, sp_change, spill & memory.store, spill & memory.load, slot)
 
 
-def find_windows(code: Code, regions: Regions, positions: Ints, signs: Bools) -> Windows:
+def find_windows(
+    code: Code, regions: Regions, positions: Ints, signs: Bools, wanted: Bools
+) -> Windows:
     length, slot, frame = (np.zeros(len(positions), np.int64) for _ in range(3))
     region = regions.at(positions)
     room = np.where(signs, regions.end[region] - positions - 1, positions - regions.start[region])
     direction, room = np.where(signs, 1, -1), np.minimum(room, MAX_LENGTH)
-    active, done = np.flatnonzero(room > 0), 0
+    active, done = np.flatnonzero(wanted & (room > 0)), 0
     while len(active):
         stride = min(1 + _WORTH_A_ROUND // len(active), MAX_LENGTH - done)
         step, forward = done + 1 + np.arange(stride), signs[active, None]

@@ -114,6 +114,7 @@ Exit status:
 def main() -> None:
     """Protect return addresses on AArch64 CPUs that lack pointer authentication.
 
-    IN is an ELF file, a directory, a package, an archive or an image, built with
-    -mbranch-protection=pac-ret. OUT is of the same kind, and runs on a kernel with the kpac patch.
+    IN is an ELF file, a directory, a package, an archive or an image. Code that was built without
+    -mbranch-protection=pac-ret needs --add-signing. OUT is of the same kind, and runs on a kernel
+    with the kpac patch.
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 import click
@@ -11,21 +12,30 @@ from ..options import Options
 from .shared import PATH, rewrite_options
 
 _ADDRESS = re.compile(r"0[xX][0-9a-fA-F]+")
+_ESCAPE = re.compile(rb"\\([0-3][0-7][0-7])")  # In a path that the kernel logs.
 
 
 @click.command("explain")
 @click.argument("path", metavar="FILE", type=PATH)
-@click.argument("function", metavar="FUNCTION|0xADDRESS")
+@click.argument("function", metavar="FUNCTION|0xADDRESS", required=False)
 @rewrite_options
-def command(path: str, function: str, options: Options) -> None:
+def command(path: str, function: str | None, options: Options) -> None:
     """Show one function before and after, and why each site has its form.
 
     FILE is one ELF file. On an original this is what a rewrite with the same options would do, and
     on a hardened file what was done. FUNCTION is a symbol, a demangled name or a glob of either.
+    FILE+0xADDRESS, as the kernel logs a failed check, can stand for both.
     """
     from ..api import read_file
     from ..explain import explain
 
+    if function is None:
+        logged, _, function = path.rpartition("+")
+        if not logged or not _ADDRESS.fullmatch(function):
+            raise click.UsageError("Give FILE and a FUNCTION or 0xADDRESS, or FILE+0xADDRESS.")
+        path = os.fsdecode(
+            _ESCAPE.sub(lambda octal: bytes([int(octal[1], 8)]), os.fsencode(logged))
+        )
     wanted = int(function, 16) if _ADDRESS.fullmatch(function) else function
     try:
         lines = list(explain(read_file(path)[0], wanted, options, path))

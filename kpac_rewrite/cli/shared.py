@@ -107,6 +107,12 @@ rewrite_options = _bundle(
         help="Never leave the unsigned address on the stack, where another thread could change it. "
         "Cached mode needs this only for files with over 128 MiB of code or .bss.",
     ),
+    add_signing=click.option(
+        "--add-signing",
+        is_flag=True,
+        help="Also protect code that was built without PAC: each function that saves its return "
+        "address and does not sign it, where that is proved safe.",
+    ),
     scope=click.option(
         "--scope",
         type=click.Choice([scope.value for scope in Scope]),

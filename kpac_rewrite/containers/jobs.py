@@ -136,6 +136,7 @@ def _result(job: Job, coverage: Coverage) -> FileResult:
         links=job.names[1:],
         mode=coverage.mode,
         race_free=coverage.race_free,
+        add_signing=coverage.add_signing,
         scope=coverage.scope,
         already_hardened=coverage.already_hardened,
         counts=Counts.of(coverage),

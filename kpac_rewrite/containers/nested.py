@@ -59,7 +59,8 @@ class Level:
         settings, options = self.settings, self.settings.options
         hardening = (
             f"mode={options.mode} scope={options.scope} "
-            f"race-free={'yes' if options.race_free else 'no'} version={__version__}"
+            f"race-free={'yes' if options.race_free else 'no'} "
+            f"{'add-signing=yes ' * options.add_signing}version={__version__}"
         )
         threads, progress = self.runner.processes, self.runner.progress
         level = settings.compress_level

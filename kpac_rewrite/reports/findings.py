@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from ..coverage import COMPILE, EXPECTED, Notice, Reason
+from ..coverage import ADD_SIGNING, EXPECTED, Notice, Reason
 from ..results import MOSTLY_UNSIGNED, NOT_COUNTED, Counts, FileResult, Status, label, plural
 
 UNSIGNED = (
     "the return address is saved and never signed",
-    f"{COMPILE}, static libraries and start-up files too; in assembly, add paciasp and autiasp",
+    f"{ADD_SIGNING}, static libraries and start-up files too",
 )
 
 RULE_REMEDIES = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import accumulate
 
-from ..coverage import COMPILE, Reason
+from ..coverage import ADD_SIGNING, Reason
 from ..names import printable
 from ..options import Scope
 from ..results import MISSED, Counts, FileResult, Results, Status, percent, plural
@@ -78,7 +78,7 @@ def _no_sites(results: Results, gate: str) -> list[Failure]:
 
 
 def _for_want_of_sites(results: Results) -> str:
-    return "mend the files that failed" if results.statuses[Status.FAILED] else COMPILE
+    return "mend the files that failed" if results.statuses[Status.FAILED] else ADD_SIGNING
 
 
 def regressions(results: Results, baseline: Baseline) -> list[Failure]:
@@ -163,13 +163,14 @@ def _compare(before: Before, now: FileResult) -> Iterator[str]:
             yield f"was protected and is now {state}: {now.reason}"
         return
     if old.protected and not new.wanted and not new.out_of_scope:
-        yield f"had {plural(old.protected, 'protected site')} and now has no sites; {COMPILE}"
+        yield f"had {plural(old.protected, 'protected site')} and now has no sites; {ADD_SIGNING}"
         return
     if _lost_ground(new.missed, new.wanted, old.missed, old.wanted):
         yield f"missed sites rose from {old.missed:,} to {new.missed:,} ({new.share} protected)"
     unsigned, unsigned_before = new.unsigned_functions, old.unsigned_functions
     if _lost_ground(unsigned, new.wanted_functions, unsigned_before, old.wanted_functions):
-        yield f"functions that never sign rose from {unsigned_before:,} to {unsigned:,}; {COMPILE}"
+        rise = f"from {unsigned_before:,} to {unsigned:,}"
+        yield f"functions that never sign rose {rise}; {ADD_SIGNING}"
     order = list(Scope)
     narrowed = before.scope and now.scope and order.index(now.scope) > order.index(before.scope)
     if narrowed and new.out_of_scope > old.out_of_scope:
@@ -184,8 +185,8 @@ def _judge_new(now: FileResult, totals: Counts) -> Iterator[str]:
     if new is None:
         return
     if new.unsigned_functions and not new.wanted and not new.out_of_scope:
-        yield f"is new and has no sites; {COMPILE}"
+        yield f"is new and has no sites; {ADD_SIGNING}"
     elif new.mostly_unsigned:
-        yield f"is new and most of its functions never sign; {COMPILE}"
+        yield f"is new and most of its functions never sign; {ADD_SIGNING}"
     elif new.missed and new.missed * totals.wanted >= totals.missed * new.wanted:
         yield f"is new and only {new.share} protected, where the baseline has {totals.share}"

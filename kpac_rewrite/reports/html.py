@@ -23,7 +23,15 @@ from numpy.typing import NDArray
 from ..arrays import distinct
 from ..coverage import EXPECTED, Coverage, Form, Kind, Reason
 from ..names import printable, readable
-from ..results import COLUMNS, Results, State, columns, function_states, label
+from ..results import (
+    COLUMNS,
+    Results,
+    State,
+    columns,
+    function_states,
+    functions_with_added_signing,
+    label,
+)
 from .findings import urgency
 from .jsonfile import array, dumps, file_record, overview
 
@@ -137,6 +145,7 @@ def _functions(coverage: Coverage) -> _Block:
         "steps": _steps(functions["address"]),
         "size": functions["size"].astype("<u4"),
         "state": function_states(coverage),
+        "added": functions_with_added_signing(coverage).astype("u1"),
     }
 
 
@@ -145,7 +154,7 @@ def _sites(coverage: Coverage, disassemble: Callable[[int], str]) -> _Block:
     assert code is not None
     header = {
         "text": {word: disassemble(word) for word in _distinct(np.append(code.before, code.after))},
-        "stubs": [code.stubs.start, code.stubs.stop],
+        "stubs": [[part.start, part.stop] for part in (code.stubs, code.front)],
     }
     return header, {
         "steps": _steps(sites["address"]),

@@ -19,6 +19,7 @@ from ..results import (
     function_source,
     function_symbol,
     function_table,
+    functions_with_added_signing,
     label,
 )
 from .baseline import ANALYSIS, FORMAT, VERSION
@@ -72,11 +73,13 @@ def figures(counts: Counts) -> dict[str, Any]:
         "sites": {
             **{column: getattr(counts, column) for column in COLUMNS},
             "excluded": counts.excluded,
+            "added": counts.added,
             "protected": counts.protected,
             "percent": _percent(counts.protected, counts.wanted),
         },
         "functions": {
             "protected": counts.protected_functions,
+            "added": counts.added_functions,
             "missed": counts.missed_functions,
             "out_of_scope": counts.out_of_scope_functions,
             "unsigned": counts.unsigned_functions,
@@ -106,6 +109,7 @@ def file_record(result: FileResult) -> dict[str, Any]:
         "already_hardened": result.already_hardened,
         "mode": result.mode,
         "race_free": result.race_free,
+        "add_signing": result.add_signing,
         "scope": result.scope,
         **figures(result.counts),
         "warnings": [{"code": code, "message": WARNINGS[code]} for code in result.warnings],
@@ -149,14 +153,16 @@ def _skipped(coverage: Coverage) -> Iterator[str]:
 def _functions(coverage: Coverage) -> Iterator[str]:
     # There can be half a million of these, and a template is several times as quick as a dict.
     template = '{"address":"%#x","size":%d,"name":%s,"unsigned":%s,'
-    template += ",".join(f'"{column}":%d' for column in COLUMNS) + "}"
+    template += ",".join(f'"{column}":%d' for column in COLUMNS) + "%s}"
     assert coverage.names is not None and coverage.sources is not None
     functions = coverage.functions[["address", "size", "unsigned"]].tolist()
+    added = functions_with_added_signing(coverage).tolist()
     for index, row in enumerate(function_table(coverage).tolist()):
         address, size, unsigned = functions[index]
         known = coverage.names[index] or coverage.sources[index]
         name = _name_fields(coverage, index) if known else "null"
-        yield template % (address, size, name, "true" if unsigned else "false", *row)
+        last = ',"added":true' * added[index]
+        yield template % (address, size, name, "true" if unsigned else "false", *row, last)
 
 
 def _name_fields(coverage: Coverage, index: int) -> str:

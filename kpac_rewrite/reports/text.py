@@ -20,6 +20,7 @@ from ..results import (
     function_source,
     function_states,
     function_table,
+    functions_with_added_signing,
     label,
     plural,
 )
@@ -34,8 +35,9 @@ _FILE_ROW = _SITES + " {:>8} {:>9} {:>9} {:>7}  {}\n"
 _FUNCTION_ROW = "{:>12}" + _SITES + "  {}\n"
 _HEADINGS = [column.replace("_", " ") for column in COLUMNS]
 _LEGEND = (
-    "The first five columns count sites, each a paciasp or autiasp. Call, detour and svc are the\n"
-    "forms of a patched one. An unsigned function saves its return address and has no site.\n"
+    "The first five columns count sites: each a paciasp or autiasp, or with --add-signing a store\n"
+    "or reload of the return address. Call, detour and svc are the forms of a patched one. An\n"
+    "unsigned function saves its return address and has no site.\n"
 )
 _STATUS_WORDS = {
     Status.HARDENED: "hardened",
@@ -61,12 +63,21 @@ def summary(results: Results, title: str) -> str:
             f"  sites      {totals.protected:,} of {totals.wanted:,} {verb}{share}, "
             f"{totals.missed:,} missed, {totals.out_of_scope:,} out of scope",
             f"  forms      {totals.call:,} call, {totals.detour:,} detour, {totals.svc:,} svc",
+            *_origins(totals),
             f"  size       {totals.original_size:,} -> {totals.hardened_size:,} bytes "
             f"({totals.growth})",
         ]
     if results.is_plan:
         lines.append(f"  plan       {plan(results)}")
     return "\n".join(lines)
+
+
+def _origins(totals: Counts) -> Iterator[str]:
+    if totals.added:
+        yield (
+            f"  signing    added to {plural(totals.added_functions, 'function')}, "
+            f"the compiler's in {totals.protected_functions - totals.added_functions:,}"
+        )
 
 
 def plan(results: Results) -> str:
@@ -123,7 +134,8 @@ def _headline(results: Results) -> str:
 
 
 def _settings(result: FileResult) -> str:
-    return f"mode {result.mode}{', race-free' if result.race_free else ''}, scope {result.scope}"
+    race_free, added = ", race-free" * result.race_free, ", signing added" * result.add_signing
+    return f"mode {result.mode}{race_free}, scope {result.scope}{added}"
 
 
 def _left_out(results: Results) -> str:
@@ -186,9 +198,11 @@ def _functions(coverage: Coverage) -> Iterator[str]:
     assert coverage.aliases is not None
     yield _FUNCTION_ROW.format("address", *_HEADINGS, "function")
     addresses, states = coverage.functions["address"].tolist(), function_states(coverage).tolist()
+    added = functions_with_added_signing(coverage).tolist()
     for index, row in enumerate(function_table(coverage).tolist()):
         name = function_name(coverage, index)
         text = (name or "-") + " (unsigned)" * (states[index] == State.UNSIGNED)
+        text += " (signing added)" * added[index]
         if others := [each for each in map(readable, coverage.aliases[index]) if each != name]:
             text += f", also {', '.join(dict.fromkeys(others))}"
         if source := function_source(coverage, index):

@@ -10,7 +10,7 @@ from ..aarch64 import decoder
 from ..analysis.binary import Binary
 from ..analysis.facts import Facts
 from ..arrays import Ints, ints, spans
-from ..elf.image import PF_W, PF_X, Image, Segment, align_up
+from ..elf.image import PF_R, PF_W, PF_X, Image, Segment, align_up
 from ..elf.layout import Layout
 from ..elf.space import is_zero, padding_after
 
@@ -57,12 +57,17 @@ def find_islands(image: Image, layout: Layout, tables: list[range]) -> list[Isla
         if 0 <= gap < 8 and is_zero(image.read(part.start - gap, gap, "padding")):
             islands[-1].stop = part.stop
         else:
-            islands.append(Island(part.start, part.stop, bool(load.p_flags & PF_X)))
+            islands.append(Island(part.start, part.stop, _holds_stubs(load)))
         previous = load
     if layout.annex and not image.loads[0].p_flags & PF_W:
         start = layout.annex.start + (layout.table_size if layout.table_address else 0)
-        islands.append(Island(start, layout.annex.stop, bool(image.loads[0].p_flags & PF_X)))
+        islands.append(Island(start, layout.annex.stop, _holds_stubs(image.loads[0])))
     return sorted(islands, key=lambda island: island.start)
+
+
+def _holds_stubs(load: Segment) -> bool:
+    """A check's stub reads a word of its own."""
+    return load.p_flags & (PF_R | PF_X) == PF_R | PF_X
 
 
 def _may_be_registered(binary: Binary, facts: Facts) -> bool:

@@ -3,7 +3,8 @@
 The stubs come first, since the sites must reach them and those that cannot need another form.
 They go into an island that holds them all, or into the new segment above .bss. Where that leaves
 sites far away, as a huge .bss does, the room near the code is filled with the most used stubs.
-The other pieces go wherever there is space, and into the new segment last.
+The other pieces go wherever there is space, and into the new segment last. If that leaves a large
+island empty, as the old unwind tables often are, it takes the front of the stub block.
 """
 
 from __future__ import annotations
@@ -14,15 +15,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..aarch64.opcodes import BRANCH_REACH
 from ..arrays import Bools, Ints
 from ..coverage import Form, Reason
 from ..elf.dynamic import Dynamic
-from ..elf.image import PF_W, PF_X, PHDR, PT_GNU_EH_FRAME, Image, Segment, align_up
+from ..elf.image import PF_R, PF_W, PF_X, PHDR, PT_GNU_EH_FRAME, Image, Segment, align_up
 from ..elf.layout import Layout, layout_in_padding, layout_on_top
 from ..elf.space import can_pad, gap_after, padded, padding_after
 from ..elf.writer import Writer
 from ..errors import KpacError
 from ..options import Mode
+from ..stubs.block import Home
 from ..stubs.templates import template
 from .forms import call
 from .forms.guard import GUARD, add_guards, most_guards
@@ -38,6 +41,8 @@ _LATE_STUBS = (
     1024  # Sites out of reach can add the shared return stub, and the check of the kernel.
 )
 _MANY_STRANDED = 0.01  # An svc costs well over a hundred hits, so this share doubles the cost.
+_WORTH_A_CUT = 4096
+_ONE_BRANCH = BRANCH_REACH - 4096
 _NARROW_SPAN = (1 << 31) - (1 << 28)
 
 
@@ -46,17 +51,21 @@ class Places(NamedTuple):
 
     layout: Layout
     writer: Writer
-    stubs: int
+    stubs: Home
     tables: list[int]
 
 
 def place(plan: Plan, rebuilds_tables: bool) -> Placer:
-    """If many sites would trap for want of a stub in reach, the far ones take the call form.
+    """If many sites would trap for want of a stub in reach, all functions share their returns.
 
-    If that is not enough then all do, since a smaller block of stubs is in reach of more.
+    Next the far sites take the call form, and if that is not enough then all do. Each step makes
+    the block of stubs smaller, and so brings it in reach of more.
     """
     free = free_tables(plan.subject.binary, plan.subject.facts) if rebuilds_tables else None
     best, options = Placer(plan, free), plan.subject.options
+    if many_are_stranded(best.plan):
+        plan = replace(plan, shares_returns=True)
+        best = min(best, Placer(plan, free), key=lambda each: _cost(each.plan)[0])
     if options.mode == Mode.CACHED and not options.race_free:
         for chosen in (best.far, plan.requests):
             if many_are_stranded(best.plan):
@@ -93,8 +102,13 @@ class Placer:
         """Whether the unwind tables may need pointers of more than 32 bits."""
         return self._layout.address - self.image.loads[0].p_vaddr > _NARROW_SPAN
 
-    def allocate(self, record_size: int, stub_size: int, table_sizes: list[int]) -> Places:
-        """The padding costs no bytes, so the new segment goes there if all else then fits."""
+    def allocate(
+        self, record_size: int, stub_size: int, cuts: Ints, table_sizes: list[int]
+    ) -> Places:
+        """The padding costs no bytes, so the new segment goes there if all else then fits.
+
+        `cuts` are the offsets at which the stub block can be parted.
+        """
         image, code = self.image, self._binary.code
         dynamic = self._binary.dynamic if image is self._binary.image else Dynamic(image)
         choices = [(self._layout, self._islands, [self._stub_island] if self._stub_island else [])]
@@ -107,13 +121,29 @@ class Placer:
         for layout, islands, for_stubs in choices:
             writer = Writer(image, dynamic, layout, record_size)
             segment = Island(writer.free, layout.stop, True)
-            found = [_take([*for_stubs, segment], stub_size, _STUB_ALIGNMENT)]
-            for size, alignment in zip(table_sizes, _TABLE_ALIGNMENTS, strict=False):
-                found.append(_take([*islands, segment], size, alignment))
+            stubs = _take(for_stubs, stub_size, _STUB_ALIGNMENT)
+            pieces = list(zip(table_sizes, _TABLE_ALIGNMENTS, strict=False))
+            tables = [_take(islands, *piece) for piece in pieces]
+            front = cut = 0
+            if stubs is None:
+                front, cut = self._front(islands, cuts, segment.start + stub_size)
+                stubs = _take([segment], stub_size - cut, _STUB_ALIGNMENT)
+            found = (
+                at or _take([segment], *piece) for at, piece in zip(tables, pieces, strict=True)
+            )
             addresses = [address for address in found if address is not None]
-            if addresses == found and writer.free <= layout.stop:
-                return Places(layout, writer, addresses[0], addresses[1:])
+            if stubs is not None and len(addresses) == len(pieces) and writer.free <= layout.stop:
+                return Places(layout, writer, Home(stubs, front, cut), addresses)
         raise KpacError("no address space is left above its segments", "link it at a lower address")
+
+    def _front(self, islands: list[Island], cuts: Ints, end: int) -> tuple[int, int]:
+        """The address and size of the block's part in an island, in a file that one b can span."""
+        rooms = [(island.stop - island.start, island) for island in islands if island.executable]
+        size, island = max(rooms, key=lambda room: room[0], default=(0, None))
+        cut = int(cuts[cuts <= size - _STUB_ALIGNMENT].max(initial=0))
+        if not island or cut < _WORTH_A_CUT or end - self.image.loads[0].p_vaddr > _ONE_BRANCH:
+            return 0, 0
+        return _take([island], cut, _STUB_ALIGNMENT) or 0, cut
 
     def _settle(self, plan: Plan) -> tuple[Plan, Island | None]:
         """Choose an island that holds all stubs, or the new segment, and fit the plan to it."""
@@ -156,7 +186,7 @@ class Placer:
     def _room_after_code(self) -> range:
         """The free addresses after the last executable segment, less a moved header table."""
         load = _last_code(self.image)
-        if load.p_flags & (PF_X | PF_W) != PF_X:
+        if load.p_flags & (PF_R | PF_W | PF_X) != PF_R | PF_X:
             return range(0)
         room = (gap_after if can_pad(self.image, load) else padding_after)(self.image, load)
         if load is not self.image.loads[0]:
@@ -173,7 +203,7 @@ class Placer:
 
     def _most_that_fit(self, wanted: Plan, room: range) -> Plan | None:
         """The plan that keeps as many of the most used stubs as the room holds."""
-        wanted = replace(wanted, prologue=None)  # A traced stub serves only one function.
+        wanted = replace(wanted, shares_returns=True)
         rank = _stub_ranks(wanted)
 
         def keeping(count: int) -> Plan:
@@ -213,7 +243,7 @@ def _stub_ranks(plan: Plan) -> Ints:
     Sites that use the stubs A, B, B, none, C get 1, 0, 0, -1, 2.
     """
     rank, chosen = np.full(len(plan.form), -1), plan.needs_stub
-    keys = np.where(plan.own_stub, -1 - np.arange(len(rank)), plan.stub_key)
+    keys = np.where(plan.own_stub, np.arange(-len(rank), 0), plan.stub_key)
     _, stub, uses = np.unique(keys[chosen], return_inverse=True, return_counts=True)
     rank[chosen] = np.argsort(np.argsort(-uses, kind="stable"))[stub]
     return rank

@@ -52,8 +52,10 @@ class Plan:
     unguarded: bool = False
     """Some code can trap before any such check."""
     checks_entry: bool = False
-    prologue: Ints | None = None
-    """The position of the paciasp that a backtrace of a failed check should show, or -1."""
+    trace: Ints = field(default_factory=ints)
+    """For a check: the position that the log and a backtrace show if it fails."""
+    shares_returns: bool = False
+    """For want of room, one stub serves "autiasp; ret" in all functions, and names none."""
 
     @property
     def sites(self) -> Sites:
@@ -93,8 +95,15 @@ class Plan:
         return np.where(self.form == Form.CALL, self.sites.windows.length, 0)
 
     def without_stubs(self, chosen: Bools | Ints, why: Reason) -> Plan:
-        """The plan in which these sites take the form that needs none."""
+        """The plan in which these sites take the form that needs none.
+
+        Added signing has no such form, and its group is skipped.
+        """
         form, reason = self.form.copy(), self.reason.copy()
         form[chosen] = np.where(self.kind[chosen] == Kind.STRIP, Form.MASK, Form.SVC)
         reason[chosen] = why
+        sites, groups = self.sites, self.subject.facts.groups
+        if len(failed := sites.position[sites.added & (form == Form.SVC)]):
+            lost = groups.holding(failed)[sites.region] & sites.added
+            form[lost], reason[lost] = Form.SKIPPED, why
         return replace(self, form=form, reason=reason)

@@ -29,6 +29,7 @@ GUARD = np.dtype([("address", "<i8"), ("word", "<u4")])
 _START = struct.Struct("<8sHxxI")
 _CHUNK = struct.Struct("<4sI")
 _HEAD = struct.Struct("<BBHIQQQQ")
+_FRONT = struct.Struct("<QQ")
 _TYPE = np.dtype(
     [("word", "<u4"), ("kind", "u1"), ("form", "u1"), ("reason", "u1"), ("window", "u1")]
 )
@@ -37,7 +38,7 @@ _FORMAT_1 = struct.Struct("<10xBBIIIQQQQII")
 _FORMAT_1_WORDS = (opcodes.PACIASP, opcodes.AUTIASP, opcodes.XPACLRI, 0)  # By Kind.
 _MODES = (Mode.SVC, Mode.RCSC, Mode.CACHED)
 _SCOPES = (Scope.ALL, Scope.STRONG, Scope.ARRAY, Scope.CHAR)
-_RACE_FREE = 1
+_RACE_FREE, _ADD_SIGNING, _HAS_FRONT = 1, 2, 4
 _MAX_SITE_SIZE = 8
 
 
@@ -46,10 +47,13 @@ class Record:
     mode: Mode
     scope: Scope
     race_free: bool
+    add_signing: bool
     notices: tuple[Notice, ...]
     original_size: int
     original_entry: int
     stubs: range
+    front: range
+    """More stubs, which lie apart from the others."""
     guards: NDArray[np.void]
     sites: NDArray[np.void]
     """SITE records, whose function is not stored."""
@@ -68,12 +72,21 @@ class Record:
         table = varints.encode(np.column_stack([distance, number]).ravel())
         return _TYPE.itemsize.to_bytes(4, "little") + types.astype("<i8").tobytes(), table
 
+    @property
+    def size(self) -> int:
+        """With room for a front, which is not known until all is placed."""
+        return len(self.pack()) + _FRONT.size * (not self.front)
+
     def pack(self) -> bytes:
         head = _HEAD.pack(
-            *(_MODES.index(self.mode), _SCOPES.index(self.scope), _RACE_FREE * self.race_free),
+            *(_MODES.index(self.mode), _SCOPES.index(self.scope)),
+            _RACE_FREE * self.race_free
+            | _ADD_SIGNING * self.add_signing
+            | _HAS_FRONT * bool(self.front),
             sum(1 << notice for notice in self.notices),
             *(self.original_size, self.original_entry, self.stubs.start, len(self.stubs)),
         )
+        head += _FRONT.pack(self.front.start, len(self.front)) * bool(self.front)
         chunks = zip(_TAGS, (head, *self._site_chunks, self.guards.tobytes()), strict=True)
         body = b"".join(_CHUNK.pack(tag, len(payload)) + payload for tag, payload in chunks)
         return _START.pack(MAGIC, VERSION, _START.size + len(body)) + body
@@ -81,8 +94,8 @@ class Record:
 
 def size_bound(sites: int, guards: int) -> int:
     """At least the size of a record, however many types of site it has."""
-    fixed = _START.size + len(_TAGS) * _CHUNK.size + _HEAD.size + 4
-    types = _TYPE.itemsize * min(sites, 1 << 14)
+    fixed = _START.size + len(_TAGS) * _CHUNK.size + _HEAD.size + _FRONT.size + 4
+    types = _TYPE.itemsize * min(sites, 1 << 16)
     return fixed + types + GUARD.itemsize * guards + _MAX_SITE_SIZE * (sites + 1)
 
 
@@ -130,7 +143,10 @@ def unpack(data: memoryview) -> Record:
     fields = _HEAD.unpack_from(head)
     if not _is_known(fields, rows):
         raise _newer("in a mode or form that this release does not know")
-    return _record(fields, guards, distance, rows[number])
+    front = head[_HEAD.size :][: _FRONT.size] if fields[2] & _HAS_FRONT else bytes(_FRONT.size)
+    if len(front) < _FRONT.size:
+        raise damaged()
+    return _record((*fields, *_FRONT.unpack(front)), guards, distance, rows[number])
 
 
 def _chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
@@ -160,9 +176,9 @@ def _unpack_format_1(data: memoryview) -> Record:
     rows["reason"] = np.where(call, Reason.NONE, what >> 6)
     rows["window"] = np.where(call, np.minimum(what >> 2, 255), 0)
     fields = (mode, scope, flags, notices, *places)
-    if not _is_known(fields, rows):
+    if not _is_known(fields, rows) or flags & ~_RACE_FREE:
         raise damaged()
-    return _record(fields, data[_FORMAT_1.size : table], distance, rows)
+    return _record((*fields, 0, 0), data[_FORMAT_1.size : table], distance, rows)
 
 
 def _pairs(table: memoryview) -> tuple[Ints, Ints]:
@@ -176,25 +192,25 @@ def _is_known(head: tuple[int, ...], rows: NDArray[np.void]) -> bool:
     mode, scope, flags = head[:3]
     columns = (("kind", Kind), ("form", Form), ("reason", Reason))
     numbered = all(one_of(rows[name], members).all() for name, members in columns)
-    return numbered and mode < len(_MODES) and scope < len(_SCOPES) and not flags & ~_RACE_FREE
+    return numbered and mode < len(_MODES) and scope < len(_SCOPES) and flags < 2 * _HAS_FRONT
 
 
 def _record(
     head: tuple[int, ...], guards: memoryview, distance: Ints, rows: NDArray[np.void]
 ) -> Record:
-    mode, scope, flags, notices, original_size, entry, stubs, stubs_size = head
+    mode, scope, flags, notices, original_size, entry, stubs, stubs_size, front, front_size = head
     slides = (rows["window"] > 0) == (rows["form"] == Form.CALL)
     if not np.all(slides & (rows["window"] <= MAX_LENGTH)) or len(guards) % GUARD.itemsize:
         raise damaged()
-    if stubs + stubs_size >= MAX_ADDRESS:
+    if max(stubs + stubs_size, front + front_size) >= MAX_ADDRESS:
         raise damaged()
     sites = np.zeros(len(rows), SITE)
     sites["address"] = 4 * np.cumsum(distance)
     for name in ("kind", "form", "reason", "window"):
         sites[name] = rows[name]
     return Record(
-        *(_MODES[mode], _SCOPES[scope], bool(flags & _RACE_FREE)),
+        *(_MODES[mode], _SCOPES[scope], bool(flags & _RACE_FREE), bool(flags & _ADD_SIGNING)),
         tuple(notice for notice in Notice if notices >> notice & 1),
-        *(original_size, entry, range(stubs, stubs + stubs_size)),
+        *(original_size, entry, range(stubs, stubs + stubs_size), range(front, front + front_size)),
         *(np.frombuffer(guards, GUARD), sites, rows["word"]),
     )

@@ -9,6 +9,7 @@ import numpy as np
 from ..analysis.binary import Binary
 from ..analysis.code import Code
 from ..analysis.facts import Facts, analyse
+from ..arrays import ints
 from ..coverage import SITE, Form, Notice, Reason, is_counted
 from ..elf.image import Image
 from ..elf.layout import Layout
@@ -16,8 +17,10 @@ from ..elf.notes import bti_flags
 from ..elf.writer import Piece
 from ..options import Mode, Options
 from ..timing import timed
+from ..unwind.displaced import Saved
 from ..unwind.encoding import unsupported
 from . import forms
+from .added_rules import fit_added
 from .edits import Edits
 from .placement import Placer, many_are_stranded, place
 from .plan import Plan, Subject
@@ -41,11 +44,12 @@ class Rewrite(NamedTuple):
 def rewrite(image: Image, options: Options, path: str | None) -> Rewrite:
     with timed("read"):
         binary = Binary(image, Code(image))
-    facts = analyse(binary)
+    facts = analyse(binary, options.add_signing)
     with timed("select"):
         subject = Subject(binary, facts, select(binary, facts, options, path), options)
     with timed("plan"):
-        plan, framed = fit_to_rules(forms.choose(subject))
+        plan, saved = fit_added(forms.choose(subject))
+        plan, framed = fit_to_rules(plan)
     if not _has_sites(plan) and np.all(plan.form == Form.SKIPPED):
         return Rewrite(binary, facts, _record(plan, {Notice.NO_SITES}), None)
 
@@ -55,36 +59,39 @@ def rewrite(image: Image, options: Options, path: str | None) -> Rewrite:
     with timed("place"):
         placer = place(plan, rebuilds)
     with timed("edit"):
-        return Rewrite(binary, facts, *_edit(placer, framed if rebuilds else None))
+        return Rewrite(binary, facts, *_edit(placer, framed if rebuilds else None, saved))
 
 
-def _edit(placer: Placer, framed: Framed | None) -> tuple[Record, Edits]:
+def _edit(placer: Placer, framed: Framed | None, saved: dict[int, Saved]) -> tuple[Record, Edits]:
     """Without `framed`, the unwind tables stay as they are."""
     plan, binary = placer.plan, placer.plan.subject.binary
     stubs, record = Stubs(plan), _record(plan, set())
-    table_sizes = []
+    table_sizes, cuts = [], ints()
     if framed is not None:
-        tables = NewTables(plan, stubs, framed)
+        tables = NewTables(plan, stubs, framed, saved)
         builder = tables.builder(placer.spans_far)
         table_sizes = [builder.eh_frame_size, builder.eh_frame_hdr_size]
-    layout, writer, block, places = placer.allocate(
-        len(record.pack()), stubs.block.size, table_sizes
-    )
+        cuts = tables.cuts
+    layout, writer, home, places = placer.allocate(record.size, stubs.block.size, cuts, table_sizes)
     bti = bti_flags(placer.image) if plan.requests.any() else set()
     record.notices = tuple(sorted(_notices(plan, layout, bool(bti))))
-    record.stubs = range(block, block + stubs.block.size)
+    record.stubs = range(home.address, home.address + stubs.block.size - home.cut)
+    record.front = range(home.front, home.front + home.cut)
 
     # eu-elflint wants an executable section in an executable segment, wherever the stubs went.
     pieces, erased = [Piece(b".kpac", layout.address, record.pack(), True)], []
-    if stubs.block.size:
-        pieces.append(Piece(b".kpac.text", block, stubs.link(block).tobytes(), True))
+    block = stubs.link(home).tobytes()
+    if record.front:
+        pieces.append(Piece(b".kpac.front", home.front, block[: home.cut], True))
+    if record.stubs:
+        pieces.append(Piece(b".kpac.text", home.address, block[home.cut :], True))
     if framed is not None:
         erased = [binary.tables.eh_frame, binary.tables.eh_frame_hdr]
-        (eh_frame, hdr), starts = places, tables.starts(block)
+        (eh_frame, hdr), starts = places, tables.starts(home)
         pieces.append(Piece(b".eh_frame", eh_frame, builder.eh_frame(eh_frame, starts)))
         pieces.append(Piece(b".eh_frame_hdr", hdr, builder.eh_frame_hdr(hdr, eh_frame, starts)))
-    words = stubs.edits(block)
-    return record, Edits(writer, binary.code, words, pieces, erased, stubs.entry(block), bti)
+    words = stubs.edits(home)
+    return record, Edits(writer, binary.code, words, pieces, erased, stubs.entry(home), bti)
 
 
 def _has_sites(plan: Plan) -> bool:
@@ -130,10 +137,12 @@ def _record(plan: Plan, notices: set[Notice]) -> Record:
         mode=options.mode,
         scope=options.scope,
         race_free=options.race_free or (options.mode == Mode.CACHED and Form.CALL not in plan.form),
+        add_signing=options.add_signing,
         notices=tuple(sorted(notices)),
         original_size=len(binary.image.data),
         original_entry=binary.image.header.e_entry,
         stubs=range(0),
+        front=range(0),
         guards=guards,
         sites=sites,
         words=plan.sites.word,

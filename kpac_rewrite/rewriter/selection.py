@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..aarch64 import opcodes
+from ..aarch64.memory import access
 from ..analysis.binary import Binary
 from ..analysis.facts import Facts
+from ..analysis.runtimes import managed
 from ..arrays import Bools, Bytes, marked, one_of
 from ..coverage import Kind, Notice, Reason
 from ..options import Options, Scope
@@ -42,6 +44,7 @@ def select(binary: Binary, facts: Facts, options: Options, path: str | None) -> 
     kind = np.full(len(word), Kind.OTHER, np.uint8)
     for opcode, value in _KINDS.items():
         kind[word == opcode] = value
+    kind[sites.added] = np.where(access(word[sites.added]).load, Kind.RELOAD, Kind.SAVE)
     own = np.array([state.holds_own_address for state in facts.states])[sites.state]
     real, strips = sites.doubt != Reason.DATA, kind == Kind.STRIP
     unrelated = (opcodes.acts_on_x17(word) & ~strips) | sites.in_plt
@@ -53,11 +56,13 @@ def select(binary: Binary, facts: Facts, options: Options, path: str | None) -> 
     in_pairs = groups.any(marked(len(regions), region[paired]))
     unproved = in_pairs & (facts.fault != Reason.NONE)
     verdict[unproved] = facts.fault[unproved]
+    added = groups.holding(sites.position[sites.added])
     for reason, flags in (
         (Reason.UNWIND_RULE, regions.with_fde(binary.fdes_that_are("opaque"))),
         (Reason.EH_RETURN, regions.with_fde(binary.fdes_that_are("eh_return"))),
         (Reason.UNSUPPORTED_FORM, marked(len(regions), region[paired & (kind == Kind.OTHER)])),
         (Reason.UNPROVEN_CODE, marked(len(regions), region[paired & (sites.doubt != Reason.NONE)])),
+        (Reason.MANAGED_STACK, added & managed(binary, regions) if added.any() else added),
     ):
         verdict[groups.any(flags) & in_pairs] = reason
     left_alone = (verdict != Reason.NONE) | (groups.holding(sites.position[key_b]) & ~in_pairs)

@@ -3,7 +3,8 @@
 A detour is reached by a plain branch, so it is no frame of its own: its rules are those of its
 site, plus what it pushes. Nearly every site is in the state of a function's entry, and their stubs
 share rules. autiasp sees the SP that paciasp saw, so it takes the state at the paciasp before it:
-older compilers leave their epilogues undescribed.
+older compilers leave their epilogues undescribed. For that reason too, a failed check unwinds as
+if at that paciasp. Without one, it unwinds as the instruction after the check does.
 """
 
 from __future__ import annotations
@@ -13,12 +14,13 @@ from dataclasses import replace
 import numpy as np
 
 from ..aarch64 import opcodes
-from ..arrays import ints, joined
+from ..arrays import Ints, distinct, ints, joined, member
 from ..coverage import Form, Kind, Reason
 from ..unwind import program
 from ..unwind.masking import suits_detour
 from ..unwind.state import State, state_at
 from ..unwind.tables import Cie
+from .forms.added import needs_saving_stub
 from .forms.detour import make_lean, pushes
 from .plan import Plan
 
@@ -29,26 +31,24 @@ Framed = dict[int, tuple[Cie, State]]
 
 
 def fit_to_rules(plan: Plan) -> tuple[Plan, Framed]:
-    """A site whose rules no stub can keep does without one.
-
-    With --race-free, the stub of a check names its function in a backtrace, as the call form does
-    by itself. That takes a stub for each function.
-    """
+    """A site whose rules no stub can keep does without one."""
     binary, regions = plan.subject.binary, plan.subject.facts.regions
-    sites, old, trace = plan.sites, binary.tables, plan.subject.options.race_free
-    checks = plan.kind == Kind.AUTH
-    chosen = np.flatnonzero((plan.form == Form.DETOUR) if trace else plan.own_stub)
-    signs = sites.position[plan.kind == Kind.SIGN]
-    region, position = sites.region[chosen], sites.position[chosen]
-    position = np.where(checks[chosen], joined([-1], signs)[signs.searchsorted(position)], position)
-    described = (position >= regions.start[region]) & (regions.fde[region] >= 0)
-    chosen, position, fde = chosen[described], position[described], regions.fde[region[described]]
+    sites, old, prologue = plan.sites, binary.tables, _prologues(plan)
+    chosen = np.flatnonzero((plan.form == Form.DETOUR) & ~sites.added)
+    position = np.where(plan.kind[chosen] == Kind.AUTH, prologue[chosen], sites.position[chosen])
+    described = (position >= 0) & regions.has_fde[sites.region[chosen]]
+    chosen, position = chosen[described], position[described]
 
-    framed: Framed = {}
-    columns = (chosen, fde, old.cie[fde], binary.code.address(position) - old.start[fde])
-    for site, index, cie, offset in zip(*(column.tolist() for column in columns), strict=True):
+    places = distinct(position)
+    fde = regions.fde[regions.at(places)]
+    columns = (places, fde, old.cie[fde], binary.code.address(places) - old.start[fde])
+    states: Framed = {}
+    for place, index, cie, offset in zip(*(column.tolist() for column in columns), strict=True):
         if state := _state(old.cies[cie], old.instructions[index], offset):
-            framed[site] = old.cies[cie], state
+            states[place] = old.cies[cie], state
+    found = member(ints(list(states)), position)
+    pairs = zip(chosen[found].tolist(), position[found].tolist(), strict=True)
+    framed = {site: states[place] for site, place in pairs}
 
     unsuited = ints(
         [
@@ -58,13 +58,20 @@ def fit_to_rules(plan: Plan) -> tuple[Plan, Framed]:
         ]
     )
     unsuited = unsuited[(plan.own_stub & pushes(plan.subject))[unsuited]]
-    plan = make_lean(plan.without_stubs(unsuited, Reason.UNWIND_REGISTER), ints(list(framed)))
-    if trace:
-        prologue = np.full(len(plan.form), -1)
-        prologue[chosen] = np.where(checks[chosen], position, -1)
-        prologue[list(framed)] = -1
-        plan = replace(plan, prologue=prologue)
-    return plan, framed
+    plan = plan.without_stubs(unsuited, Reason.UNWIND_REGISTER)
+    plan = make_lean(plan, joined(list(framed), needs_saving_stub(plan)))
+    prologue[chosen[found & plan.subject.returns[chosen]]] = -1
+    return replace(plan, trace=np.where(prologue >= 0, prologue, sites.position + 1)), framed
+
+
+def _prologues(plan: Plan) -> Ints:
+    """For each check: the signing site before it in its region if that has the same SP, or -1."""
+    sites = plan.sites
+    signing = (plan.kind == Kind.SIGN) | (plan.kind == Kind.SAVE)
+    last = np.maximum.accumulate(np.where(signing, np.arange(len(signing)), 0))
+    same = signing[last] & (sites.region[last] == sites.region)
+    same &= (sites.frame[last] == 0) & (sites.frame == 0)
+    return np.where(same, sites.position[last], -1)
 
 
 def _state(cie: Cie, body: bytes, offset: int) -> State | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..arrays import Words
-from ..stubs.block import Block
+from ..stubs.block import Block, Home
 from .forms import EMITTERS, guard
 from .forms.interface import Addresses, Edit
 from .plan import Plan
@@ -17,22 +17,22 @@ class Stubs:
         self.demands = {demand.role: demand for each in EMITTERS for demand in each.stubs(plan)}
         self.block = Block(plan.subject.options.mode)
         self._offsets = {
-            role: self.block.add(role, d.instances) for role, d in self.demands.items()
+            role: self.block.add(role, d.instances, d.displaces) for role, d in self.demands.items()
         }
 
-    def link(self, address: int) -> Words:
-        return self.block.link(address, {role: d.holes for role, d in self.demands.items()})
+    def link(self, home: Home) -> Words:
+        return self.block.link(home, {role: d.holes for role, d in self.demands.items()})
 
-    def entry(self, address: int) -> int:
-        """The file's entry point, with the block at this address."""
+    def entry(self, home: Home) -> int:
+        """The file's entry point."""
         offsets = self._offsets[guard.ENTRY]
         old = self._plan.subject.binary.image.header.e_entry
-        return address + int(offsets[0]) if len(offsets) else old
+        return int(home.of(offsets)[0]) if len(offsets) else old
 
-    def edits(self, address: int) -> list[Edit]:
+    def edits(self, home: Home) -> list[Edit]:
         """To be applied in order."""
         plan, stub = self._plan, np.zeros(len(self._plan.form), np.int64)
-        by_role = {role: address + offsets for role, offsets in self._offsets.items()}
+        by_role = {role: home.of(offsets) for role, offsets in self._offsets.items()}
         for role, demand in self.demands.items():
             stub[demand.sites] = by_role[role][demand.instance]
         target = np.where(plan.hop_out >= 0, plan.subject.binary.code.address(plan.hop_out), stub)

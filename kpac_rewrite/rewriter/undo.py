@@ -17,7 +17,7 @@ from .record import Record, damaged
 
 def original_code(image: Image, record: Record, segment: range) -> tuple[Code, list[Edit]]:
     """The code as it was, and the edits that made it what it is."""
-    code = Code(image, ignored=(segment, record.stubs))
+    code = Code(image, ignored=(segment, record.stubs, record.front))
     sites, hardened = record.sites, code.words
     position, window = code.position(ints(sites["address"])), ints(sites["window"])
     signs, patched = sites["kind"] == Kind.SIGN, sites["form"] != Form.SKIPPED

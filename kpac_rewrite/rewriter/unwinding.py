@@ -8,20 +8,23 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..arrays import Ints, count_between, ints, joined, spans
+from ..aarch64.memory import access
+from ..arrays import Ints, count_between, distinct, ints, joined, spans
 from ..coverage import Form, Kind
 from ..errors import MalformedError
-from ..stubs.block import Run
+from ..stubs.block import Home, Run
 from ..stubs.templates import CODE_ALIGNMENT_FACTOR
 from ..unwind import program
 from ..unwind.builder import Builder
+from ..unwind.displaced import DATA_FACTOR, Displaced, Saved, stub_program
 from ..unwind.masking import Masker, detour_rows, masking_cie
 from ..unwind.tables import Cie
+from .forms.interface import Demand
 from .plan import Plan
 from .site_rules import Framed
 from .stubs import Stubs
 
-_STUB_CIE = Cie(b"zR", CODE_ALIGNMENT_FACTOR, -8, program.X30, program.ENTRY_RULES)
+_STUB_CIE = Cie(b"zR", CODE_ALIGNMENT_FACTOR, DATA_FACTOR, program.X30, program.ENTRY_RULES)
 _SLIDE = struct.Struct("<4i")
 _MAX_OVERLAP = 16
 _STUBS_PER_FDE = 32  # An unwinder interprets an FDE from its start, so keep them short.
@@ -30,23 +33,31 @@ _STUBS_PER_FDE = 32  # An unwinder interprets an FDE from its start, so keep the
 class NewTables:
     """Stub FDEs count their addresses from the start of the stub block, until it is placed."""
 
-    def __init__(self, plan: Plan, stubs: Stubs, framed: Framed) -> None:
+    def __init__(self, plan: Plan, stubs: Stubs, framed: Framed, saved: dict[int, Saved]) -> None:
         self._binary, self._plan = plan.subject.binary, plan
         old = self._binary.tables
         self._cies: dict[Cie, int] = {}
         self._cie = ints([self._index(cie) for cie in old.cies])[old.cie]
         self._programs = list(old.instructions)
         self._stub_fdes: list[tuple[int, int, int]] = []
+        self._cuts = [0]
         self._mask_functions()
         for role, run in stubs.block.runs.items():
             own: Framed = {}
-            if demand := stubs.demands.get(role):
+            demand = stubs.demands.get(role)
+            if demand and demand.displaces:
+                self._describe_added(run, demand, saved)
+                self._cuts.append(run.offset - 4)
+                continue
+            if demand:
                 chosen = plan.own_stub[demand.sites]
                 pairs = zip(
                     demand.instance[chosen].tolist(), demand.sites[chosen].tolist(), strict=True
                 )
                 own = {instance: framed[site] for instance, site in pairs if site in framed}
+            described = len(self._stub_fdes)
             self._describe(run, own)
+            self._cuts += (start for _, start, _ in self._stub_fdes[described:])
         cie, start, end = ints(self._stub_fdes).reshape(-1, 3).T
         self._tables = replace(
             old,
@@ -61,9 +72,14 @@ class NewTables:
     def builder(self, wide: bool) -> Builder:
         return Builder(self._tables, wide)
 
-    def starts(self, stub_address: int) -> Ints:
+    @property
+    def cuts(self) -> Ints:
+        """The offsets at which the block can be parted, with no stub or FDE across them."""
+        return distinct(self._cuts)
+
+    def starts(self, home: Home) -> Ints:
         starts = self._tables.start.copy()
-        starts[len(self._cie) :] += stub_address
+        starts[len(self._cie) :] = home.of(starts[len(self._cie) :])
         return starts
 
     def _index(self, cie: Cie) -> int:
@@ -75,10 +91,13 @@ class NewTables:
         patched = groups.holding(sites.position[plan.requests])[region]
         key_b = np.array([b"B" in cie.augmentation for cie in old.cies], dtype=bool)[old.cie]
         # A signed FDE with no site in its group is a cold part that only an unwinder enters.
-        chosen = (patched | binary.fdes_that_are("signed")) & ~key_b
-        chosen &= ~plan.subject.selection.left_alone[region]
-        in_register = groups.holding(sites.position[plan.requests & (plan.form != Form.CALL)])
-        in_register = in_register[region] | ~patched
+        signed = binary.fdes_that_are("signed")
+        chosen = (patched | signed) & ~plan.subject.selection.left_alone[region]
+        if np.any(sites.added & plan.requests):  # An unsigned one shows by starting in a frame.
+            chosen |= ~signed & np.array(list(map(program.starts_in_frame, old.instructions)))
+        chosen &= ~key_b
+        in_register = plan.requests & (plan.form != Form.CALL) & ~sites.added
+        in_register = groups.holding(sites.position[in_register])[region] | (signed & ~patched)
 
         fdes = np.flatnonzero(chosen)
         slides, bounds = self._slides(fdes)
@@ -136,6 +155,37 @@ class NewTables:
                 body = program.encode(rest, CODE_ALIGNMENT_FACTOR)
                 self._add(self._index(cie), run.offset + stop * size, size, body)
             first = stop + 1
+
+    def _describe_added(self, run: Run, demand: Demand, saved: dict[int, Saved]) -> None:
+        """Without an FDE nothing is known of a function's registers, so its stubs get none."""
+        plan, size, rows = self._plan, run.template.size, tuple(run.template.rows)
+        site = np.zeros(run.instances, np.int64)
+        site[demand.instance] = demand.sites
+        described = np.flatnonzero(plan.subject.facts.regions.has_fde[plan.sites.region[site]])
+        site = site[described]
+        move, frame = access(plan.sites.word[site]), plan.sites.frame[site]
+        slot = move.offset_of(program.X30) - frame - move.writeback * move.load
+        is_first = move.first == program.X30
+        partner = np.where(move.pair, np.where(is_first, move.second, move.first), -1)
+        columns = (
+            move.load,
+            frame,
+            move.writeback,
+            slot,
+            partner,
+            slot + np.where(is_first, 8, -8),
+        )
+        programs = [
+            stub_program(Displaced(*fields), saved.get(at, ()), rows, size, CODE_ALIGNMENT_FACTOR)
+            for at, *fields in zip(site.tolist(), *(c.tolist() for c in columns), strict=True)
+        ]
+        apart = np.diff(described, prepend=-2, append=run.instances + 1) > 1
+        begins = apart[:-1] | (described % _STUBS_PER_FDE == 0)
+        cie = self._index(masking_cie(_STUB_CIE))
+        for first, stop in pairwise([*np.flatnonzero(begins).tolist(), len(described)]):
+            start = run.offset + int(described[first]) * size - 4
+            length = (stop - first) * size + 4 * int(apart[stop])  # Else that word is the next's.
+            self._add(cie, start, length, b"".join(programs[first:stop]))
 
     def _add(self, cie: int, offset: int, size: int, body: bytes) -> None:
         self._stub_fdes.append((cie, offset, offset + size))

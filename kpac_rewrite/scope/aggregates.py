@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..aarch64 import decoder, opcodes
+from ..aarch64 import decoder
 from ..aarch64.arithmetic import sums
 from ..aarch64.decoder import SP, mask
 from ..aarch64.memory import access
@@ -27,8 +27,7 @@ _LONGEST_PROLOGUE = 24
 
 def find(code: Code, facts: Facts, starts: Ints, ends: Ints) -> Ints:
     """The position of an instruction that sets up each such frame in the regions."""
-    prologues = facts.sites.position[facts.sites.word == opcodes.PACIASP]
-    prologues = prologues[covered(starts, ends, prologues)]
+    prologues = facts.sites.opening[covered(starts, ends, facts.sites.opening)]
     frames = distinct(starts, ends, prologues)  # Without FDEs a region may hold several functions.
     wanted = covered(starts, ends, frames)
     found = [_keeps_x8(code, prologues)]

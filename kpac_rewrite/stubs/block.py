@@ -23,6 +23,17 @@ class Run(NamedTuple):
         return self.offset + self.template.size * np.arange(self.instances)
 
 
+class Home(NamedTuple):
+    """Where a block lies: its first `cut` bytes at `front`, and the rest at `address`."""
+
+    address: int
+    front: int = 0
+    cut: int = 0
+
+    def of(self, offsets: Ints) -> Ints:
+        return offsets + np.where(offsets < self.cut, self.front, self.address - self.cut)
+
+
 class Block:
     """Its layout does not depend on where it is put."""
 
@@ -31,24 +42,28 @@ class Block:
         self.runs: dict[str, Run] = {}
         self.size = 0
 
-    def add(self, role: str, instances: int = 1) -> Ints:
-        """Make room for a template's instances, once; return their offsets."""
+    def add(self, role: str, instances: int = 1, after_gap: bool = False) -> Ints:
+        """Make room for a template's instances, once; return their offsets.
+
+        The gap is a word that never runs, for the first instance's unwind rules to begin at.
+        """
         if not instances:
             return np.zeros(0, np.int64)
         if role not in self.runs:
             chosen = template(role, self._mode)
+            self.size += 4 * int(after_gap)
             self.runs[role] = Run(chosen, self.size, instances)
             self.size += chosen.size * instances
             for callee in filter(is_role, chosen.symbols):
                 self.add(callee)
         return self.runs[role].offsets
 
-    def link(self, address: int, holes: Mapping[str, Mapping[str, Ints]]) -> Words:
+    def link(self, home: Home, holes: Mapping[str, Mapping[str, Ints]]) -> Words:
         """The block's words. ``holes`` has each role's values, one per instance."""
         words = np.zeros(self.size // 4, np.uint32)
-        starts = {role: address + run.offset for role, run in self.runs.items()}
+        starts = {role: home.of(run.offsets[:1]) for role, run in self.runs.items()}
         for role, run in self.runs.items():
             symbols: dict[str, Ints | int] = {**starts, **holes.get(role, {})}
-            filled = run.template.fill(address + run.offsets, symbols).ravel()
+            filled = run.template.fill(home.of(run.offsets), symbols).ravel()
             words[run.offset // 4 :][: len(filled)] = filled
         return words

@@ -56,6 +56,11 @@ def _cfa_plus(offset: int) -> bytes:
     return bytes([DW_OP_constu]) + uleb(-offset) + bytes([DW_OP_minus])
 
 
+def masked_slot(offset: int) -> bytes:
+    """The rule for x30 in a slot at this offset from the CFA."""
+    return _masked(cfa.X30, _cfa_plus(offset) + _DEREF)
+
+
 def _masked_rule(instruction: bytes, register: int, data_factor: int) -> bytes:
     """The masking twin of any rule but DW_CFA_restore."""
     opcode, operands = instruction[0], Reader(instruction, at=1)
@@ -159,7 +164,7 @@ def _early_save(cie: Cie, rows: tuple[cfa.Row, ...], slide: Slide) -> list[cfa.R
     if before.cfa_register != cfa.SP or cfa.X30 in before.rules or before.cfa_offset < 0:
         return []
     call, height = offset + length, before.cfa_offset + frame
-    added = [(call, _masked(cfa.X30, _cfa_plus(slot - height) + _DEREF))]
+    added = [(call, masked_slot(slot - height))]
     after = state_at(cie, rows, call + 4)
     if after.cfa_register == cfa.SP and after.cfa_offset != height:
         added.append((call, bytes([cfa.DW_CFA_def_cfa_offset]) + uleb(height)))

@@ -204,6 +204,12 @@ def traits(program: bytes) -> Traits:
     return Traits(bool(signed_from), 0 in signed_from, saved == _EH_RETURN_SAVES, opaque)
 
 
+def starts_in_frame(program: bytes) -> bool:
+    """Whether a rule holds from the first instruction on, as in a cold part."""
+    first = program[0] if program else DW_CFA_nop
+    return first > DW_CFA_advance_loc4 and not DW_CFA_advance_loc < first < DW_CFA_offset
+
+
 def signing_changes(program: bytes, code_factor: int) -> set[int]:
     """The offsets at which the return address becomes signed or unsigned."""
     return {at for at, rule in decode(program, code_factor) if rule[0] in SIGNING_OPCODES}

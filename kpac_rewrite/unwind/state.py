@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from . import program as cfa
 from .encoding import Reader
@@ -32,8 +33,12 @@ _MAX_DEPTH = 256
 
 
 def state_at(cie: Cie, rows: Iterable[cfa.Row], offset: int) -> State:
-    initial = _run(cie, cfa.decode(cie.initial_instructions, 1), 0, State())
-    return _run(cie, rows, offset, initial)
+    return _run(cie, rows, offset, _initial(cie))
+
+
+@lru_cache(maxsize=64)
+def _initial(cie: Cie) -> State:
+    return _run(cie, cfa.decode(cie.initial_instructions, 1), 0, State())
 
 
 def _run(cie: Cie, rows: Iterable[cfa.Row], offset: int, initial: State) -> State:
@@ -41,7 +46,7 @@ def _run(cie: Cie, rows: Iterable[cfa.Row], offset: int, initial: State) -> Stat
     for location, instruction in rows:
         if location > offset:
             break
-        opcode, operands = instruction[0], Reader(instruction, at=1)
+        opcode = instruction[0]
         if (register := cfa.column(instruction)) is not None:
             rule: bytes | None = instruction
             if opcode >= cfa.DW_CFA_restore or opcode == cfa.DW_CFA_restore_extended:
@@ -57,6 +62,7 @@ def _run(cie: Cie, rows: Iterable[cfa.Row], offset: int, initial: State) -> Stat
         elif opcode == cfa.DW_CFA_def_cfa_expression:
             state.cfa_register, state.cfa_expression = None, instruction
         else:
+            operands = Reader(instruction, at=1)
             if opcode in (cfa.DW_CFA_def_cfa, cfa.DW_CFA_def_cfa_sf, cfa.DW_CFA_def_cfa_register):
                 state.cfa_register = operands.uleb()
             if opcode in (cfa.DW_CFA_def_cfa, cfa.DW_CFA_def_cfa_offset):

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import ints
+from ..arrays import distinct
+from ..coverage import Kind
 from ..errors import KpacError
 from . import constants, disassembly, flow, layout, reasons, signing, spare, unwinding
 from .binary import Binary
@@ -80,22 +81,23 @@ def _check_hardened(
     frames = Frames(binary)
     if frames.fdes and sites.protected.any():
         unwinding.check_index(frames, problems)
-        unwinding.check_traces(binary, frames, record.stubs, problems)
     appended = range(new.address, new.address + new.size)
-    text = Text(binary, (appended, record.stubs, frames.section, frames.header))
+    text = Text(binary, (appended, *record.stubs, frames.section, frames.header))
     patches = Patches(binary, record, text, frames, problems)
     patches.check()
     patches.undo()
 
     code = Flow(text, frames, sites)
-    functions = Functions(binary, text, frames, code)
+    functions = Functions(binary, text, frames, code, sites.address[sites.kind == Kind.SAVE])
     constants.check(binary, text, frames, code, functions, sites, problems)
     flow.check_windows(binary, text, frames, code, sites, problems)
     flow.check_x30_is_dead(code, sites, problems)
-    spare.check(text, frames, code, functions, ints(patches.lean), problems)
+    spare.check(text, frames, code, functions, distinct(patches.lean), problems)
     flow.check_not_mixed(frames, sites, problems)
-    proof = signing.Proof(text, functions, sites)
+    proof = signing.Proof(text, functions, sites, patches.modifier)
     signing.check(text, proof, sites, record.claims_proof, problems)
+    if proof.slots:
+        proof.slots.check(functions, sites, problems)
     reasons.check(binary, record, text, frames, code, proof, problems)
     patched = unwinding.sites_by_fde(frames, sites, patches.slot, patches.modifier)
     unwinding.check_functions(frames, code, patched, problems)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from functools import lru_cache
 from typing import NamedTuple
@@ -42,10 +43,18 @@ class Row(NamedTuple):
 ENTRY = Row(Rule(SP), Rule(X30), frozenset(), masked=False, signed=False)
 
 
-TRACE_WORD, TRACE_BIAS = 12, 1 << 31
-TRACED = Rule(b"\x8e\x0c\x12\x94\x04\x22\x0c\0\0\0\x80\x1c")
-"""The return address of a routine that a traced detour calls. With `at` for x30 + TRACE_WORD, it
-is `at` + the 32-bit word at `at` - TRACE_BIAS: a place in the function, whose rules take over."""
+TRACE_BIAS = 1 << 31
+_TRACED = re.compile(rb"\x8e([\0-\x3f])\x12\x94\x04\x22\x0c\0\0\0\x80\x1c")
+
+
+def trace_word(rule: Rule) -> int | None:
+    """How far from x30 the word lies, if this return address is found by one.
+
+    With `at` for that word's address, it is `at` + the 32-bit word - TRACE_BIAS: a place in the
+    function, whose rules take over.
+    """
+    found = _TRACED.fullmatch(rule.base) if isinstance(rule.base, bytes) else None
+    return found[1][0] if found else None
 
 
 class Program(NamedTuple):
@@ -139,7 +148,7 @@ class _Interpreter:
             self.rules.pop(register, None)
         else:
             self.rules[register] = rule
-        if register == self.program.return_column:
+        if register in (self.program.return_column, X30):
             self.masked = masked
         elif masked:
             raise Damage(f"masks register {register}")

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..arrays import Bools, Ints, count_between, distinct, joined, member
+from ..arrays import Bools, Ints, count_between, distinct, ints, joined, member
 from . import disassembly as asm
 from .binary import Binary
 from .cfi import ENTRY
 from .flow import Flow, function_symbols
 from .frames import Frames
+from .liveness import Liveness
 from .text import Text
 
 _SURROUNDINGS = 64  # Bytes to either side. One random word in six is no instruction.
 _LONGEST_PADDING = 16
+_PADDING = (0, asm.NOP, 0xD5033F9F, 0xD5033FDF, 0xD50330FF)  # -mharden-sls adds dsb, isb and sb.
 _OPENINGS = (asm.PACIASP, asm.BTI_C)
 
 
 class Functions:
     """All arrays hold sorted addresses."""
 
-    def __init__(self, binary: Binary, text: Text, frames: Frames, flow: Flow) -> None:
+    def __init__(self, binary: Binary, text: Text, frames: Frames, flow: Flow, saves: Ints) -> None:
+        """`saves` are the stores of x30 to which signing was to be added."""
         self._text, self._frames = text, frames
         self._junk = flow.where(lambda words: asm.is_unallocated(words) & (words >> 16 != 0))
         self.called = self._callees(flow)
@@ -43,6 +46,43 @@ class Functions:
         self.heads = self._heads(flow)
         """Code that nothing before it runs or branches into, such as the cases of a switch."""
         self.landing_pads = distinct(frames.landing_pads)
+        if np.any(frames.owner(saves) < 0):
+            self._add_undeclared(flow, saves)
+
+    def _add_undeclared(self, flow: Flow, saves: Ints) -> None:
+        """Without paciasp or an FDE, a function that nothing calls by name shows only by needing
+        x30. That also tells of a call that cannot return, and of code that is no case of a switch.
+        """
+        text, outside, needs = self._text, self._without_fde, _needing_x30(self._text, flow, saves)
+        calls = asm.is_bl(flow.words) | asm.is_register_call(flow.words)
+        dead_ends = outside(flow.at[calls] + 4)
+        dead_ends = dead_ends[needs.before(dead_ends) != 0]
+        self.limits = distinct(self.limits, dead_ends)
+
+        source, target = flow.at[flow.jumps], flow.target[flow.jumps]
+        skipped_to = distinct(
+            target[(source < target) & asm.is_conditional(flow.words[flow.jumps])]
+        )
+        after_jumps = outside(flow.at[asm.never_runs_on(flow.words)][:-1] + 4)
+        starts = self._after_padding(distinct(dead_ends, after_jumps), distinct(target))
+        starts = starts[(needs.before(starts) != 0) & ~member(skipped_to, starts)]
+        starts = starts[text.holds(starts) & self.is_among_code(starts)]
+        # One that only branches may be a linker's veneer, and lead into the middle of a function.
+        is_veneer = asm.is_b(flow.words[flow.at.searchsorted(starts)])
+        self.entries = distinct(
+            self.entries, starts[~member(distinct(target), starts) & ~is_veneer]
+        )
+
+        # What follows a function with a switch is its own, up to the next function with one.
+        bounds = distinct(self.parts, starts)
+        jumps = flow.at[asm.is_register_jump(flow.words) & (flow.words >> 5 & 30 != 16)]
+        self.parts = distinct(self.parts, bounds[bounds.searchsorted(jumps, "right") - 1])
+
+        runs_on = ~asm.never_runs_on(flow.words) & ~(calls & member(self.limits, flow.at + 4))
+        is_direct = flow.reach(distinct(self.entries, starts), runs_on, flow.jumps) >= 0
+        heads = distinct(self.heads, self._after_padding(dead_ends, distinct(target)))
+        is_case = ~is_direct[flow.at.searchsorted(heads)] & (needs.before(heads) == 0)
+        self.heads = heads[is_case | (self._frames.owner(heads) >= 0)]
 
     def part(self, addresses: Ints) -> Ints:
         return self.parts.searchsorted(addresses, "right") - 1
@@ -52,6 +92,9 @@ class Functions:
         first, last = addresses - _SURROUNDINGS, addresses + _SURROUNDINGS
         found: Bools = count_between(self._junk, first, last) == 0
         return found
+
+    def _without_fde(self, addresses: Ints) -> Ints:
+        return addresses[self._frames.owner(addresses) < 0]
 
     def _callees(self, flow: Flow) -> Ints:
         calls = asm.is_bl(flow.words)
@@ -72,10 +115,26 @@ class Functions:
         # A branch from further on may be the loop of a case, and so proves nothing.
         entered = distinct(target[(source < target) | (self.part(source) != self.part(target))])
         heads = flow.at[asm.never_runs_on(flow.words) & (flow.words != 0)] + 4
-        padding = np.arange(len(heads))
-        for _ in range(_LONGEST_PADDING):
-            at = heads[padding]
-            padding = padding[np.isin(self._text.at(at), (0, asm.NOP)) & ~member(entered, at)]
-            heads[padding] += 4
+        heads = self._after_padding(heads, entered)
         heads = heads[~member(entered, heads) & ~member(self.parts, heads)]
         return distinct(heads[~asm.is_unallocated(self._text.at(heads))])
+
+    def _after_padding(self, addresses: Ints, entered: Ints) -> Ints:
+        addresses, padding = addresses.copy(), np.arange(len(addresses))
+        for _ in range(_LONGEST_PADDING):
+            at = addresses[padding]
+            padding = padding[np.isin(self._text.at(at), _PADDING) & ~member(entered, at)]
+            addresses[padding] += 4
+        return addresses
+
+
+def _needing_x30(text: Text, flow: Flow, saves: Ints) -> Liveness:
+    """As a return address: for a save, a paciasp or a ret."""
+    words = flow.words
+    values = distinct(words[words >> 26 & 7 != 0b101])
+    writers = values[np.array([asm.decode(w).x30_access[1] for w in values.tolist()], bool)]
+    reads = np.isin(words, (asm.RET, asm.PACIASP)) | member(saves, flow.at)
+    access = np.column_stack([reads, member(writers, ints(words))]).astype(np.uint8)
+    liveness = Liveness(text, flow, flow.at, access)
+    liveness.solve(np.zeros(len(liveness.at), bool))
+    return liveness

@@ -12,7 +12,7 @@ from enum import IntEnum
 import numpy as np
 
 from ..arrays import Bools, Ints, Words, count_between, distinct, joined, member, spans
-from ..coverage import Form, Reason
+from ..coverage import Form, Kind, Reason
 from . import disassembly as asm
 from .functions import Functions
 from .record import Sites
@@ -42,8 +42,10 @@ class Role(IntEnum):
     JUMP = 10  # Through a register: a tail call, or a computed goto.
     TABLE_JUMP = 11  # Through a register that holds a sum.
     TRAP = 12
-    IF_EQUAL = 13
-    IF_UNEQUAL = 14
+    SAVE = 13  # With added signing.
+    RELOAD = 14
+    IF_EQUAL = 15
+    IF_UNEQUAL = 16
 
 
 def changes_frame(words: Words) -> Bools:
@@ -158,7 +160,9 @@ class Graph:
         masks = (sites.form == Form.MASK) & (sites.reason == Reason.NONE)
         for chosen, role in (
             (sites.protected & sites.signing, Role.SIGN),
-            (sites.protected & ~sites.signing, Role.CHECK),
+            (sites.protected & (sites.kind == Kind.AUTH), Role.CHECK),
+            (sites.protected & (sites.kind == Kind.SAVE), Role.SAVE),
+            (sites.protected & (sites.kind == Kind.RELOAD), Role.RELOAD),
             (masks & (sites.word == asm.XPACLRI), Role.MASK),
         ):
             at = sites.address[chosen]

@@ -40,9 +40,9 @@ def _segments(binary: Binary, record: Record) -> Iterator[tuple[int, str]]:
         yield new.address, "the new segment must be readable, executable and wholly in the file"
     if new.alignment < LARGEST_PAGE:
         yield new.address, "the new segment is not aligned for 64 KiB pages"
-    home = binary.load_at(record.stubs.start, len(record.stubs))
-    if record.stubs and home and home.flags & elf.PF_W:
-        yield record.stubs.start, "the stub block is writable"
+    for part in record.stubs:
+        if (home := binary.load_at(part.start, len(part))) and home.flags & elf.PF_W:
+            yield part.start, "the stub block is writable"
 
     table = binary.segment_table
     for segment in binary.segments:
@@ -81,7 +81,7 @@ def _sections(binary: Binary, record: Record) -> Iterator[tuple[int, str]]:
         if later.address < earlier.address + earlier.size:
             yield later.address, "this section overlaps the one before it"
     # strip drops whatever no section holds.
-    for part, what in ((record.extent, "record"), (record.stubs, "stub block")):
+    for part, what in ((record.extent, "record"), *((part, "stub block") for part in record.stubs)):
         held = (s.address <= part.start and part.stop <= s.address + s.size for s in loaded)
         if loaded and part and not any(held):
             yield part.start, f"no section holds the {what}"

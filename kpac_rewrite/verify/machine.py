@@ -61,6 +61,10 @@ class State:
     nonzero: frozenset[Term] = frozenset()
     traps: tuple[int, ...] = ()
     """The immediates of the KPAC svc instructions so far."""
+    modifier: Term | None = None
+    """That of the last one."""
+    stored: tuple[tuple[Term, Term], ...] = ()
+    """What a displaced store has stored, and with which SP."""
     stock_kernel: bool = False
     complained: bool = False
     steps: int = 0
@@ -124,6 +128,8 @@ def paths(routine: Routine, on_step: Callable[[State], None]) -> Iterator[State]
         on_step(state)
         instruction = decode(current.words[index])
         state.place, state.steps = (current, index + 1), state.steps + 1
+        if current.store and current.store[0] == index:
+            state.stored += ((state.read(current.store[1]), state.read("sp")),)
         try:
             pending += _step(state, instruction, current, index)
         except (KeyError, IndexError, ValueError):
@@ -308,5 +314,6 @@ def _trap(state: State, immediate: int) -> list[State]:
     pointer, modifier = ("x30", "sp") if immediate <= SVC_SIGN + 1 else ("x16", "x17")
     answer = ("auth" if immediate & 1 else "sign", state.read(pointer), state.read(modifier))
     state.write(pointer, answer)
+    state.modifier = answer[2]
     state.traps += (immediate,)
     return outcomes

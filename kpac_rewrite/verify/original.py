@@ -24,7 +24,7 @@ _MOVING_TAGS = (4, 6, 0x6FFFFEF5)  # DT_HASH, DT_SYMTAB, DT_GNU_HASH
 _MOVING_SEGMENTS = (elf.PT_INTERP, elf.PT_NOTE, elf.PT_GNU_PROPERTY)
 _MOVING_SECTIONS = (5, elf.SHT_DYNSYM, 0x6FFFFFF6)  # SHT_HASH, SHT_GNU_HASH
 _UNWIND_SECTIONS = (".eh_frame", ".eh_frame_hdr")
-_NEW_SECTIONS = (".kpac", ".kpac.text", ".kpac.zero", *_UNWIND_SECTIONS)
+_NEW_SECTIONS = (".kpac", ".kpac.text", ".kpac.front", ".kpac.zero", *_UNWIND_SECTIONS)
 _SHF_INFO_LINK = 0x40
 _CHUNK = 1 << 24
 
@@ -59,7 +59,7 @@ class Comparison:
             self._expected[before:][:size] = self._found[after:][:size] = 0
         vacated = [old.segment_table] * (old.segment_table.start == new.segment_table.start)
         added = [*_HEADER_FIELDS, new.segment_table, _offsets(new, record.extent)]
-        added.append(_offsets(new, record.stubs))
+        added += (_offsets(new, part) for part in record.stubs)
         if (old_frames.section, old_frames.header) != (frames.section, frames.header):
             vacated += [_offsets(old, part) for part in (old_frames.section, old_frames.header)]
             added += [_offsets(new, part) for part in (frames.section, frames.header)]

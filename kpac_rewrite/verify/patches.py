@@ -8,9 +8,9 @@ from ..arrays import Bools, Ints, Words, covered, distinct, ints, member, spans
 from ..coverage import Form, Kind, Reason
 from ..options import Mode
 from . import disassembly as asm
-from . import stubs, windows
+from . import displaced, stubs, windows
 from .binary import PF_X, Binary
-from .cfi import ENTRY, Row
+from .cfi import ENTRY, TRACE_BIAS, Row
 from .frames import Frames
 from .problems import Damage, Problems
 from .record import Record
@@ -33,7 +33,8 @@ _FORMS = {
 
 
 class Patches:
-    """After `check`, `slot` and `modifier` hold each call-form site's request.
+    """After `check`, `slot` and `modifier` hold each call-form site's request, and `modifier`
+    that of each added one too.
 
     `lean` then has the addresses of the sites whose stubs leave x16 or x17 changed.
     """
@@ -45,24 +46,25 @@ class Patches:
         self._text, self._frames, self._problems = text, frames, problems
         self.slot, self.modifier = np.zeros((2, len(record.sites.address)), np.int64)
         self.lean: list[int] = []
+        self._traces: list[tuple[int, int, int]] = []
         self.hops = self._sites.address[self._sites.reason == Reason.LENDS_HOP] + 4
         self._relays = dict(zip(self.hops.tolist(), self._targets(self.hops).tolist(), strict=True))
         self._check_table()
 
-        where = record.stubs
-        words = np.frombuffer(binary.read(where.start, len(where), "the stub block"), "<u4")
-        load = binary.load_at(where.start, len(where))
-        if where and not (load and load.flags & PF_X):
-            raise Damage("the stub block is not executable", where.start)
-        self._block = Block(
-            where.start, words, frames.rows(where.start + 4 * np.arange(len(words)))
-        )
+        words = [np.zeros(0, np.uint32)]
+        for part in record.stubs:
+            words.append(np.frombuffer(binary.read(part.start, len(part), "the stub block"), "<u4"))
+            if not ((load := binary.load_at(part.start, len(part))) and load.flags & PF_X):
+                raise Damage("the stub block is not executable", part.start)
+        self._block = Block(record.stubs, np.concatenate(words), frames)
         self._leaf = (ENTRY,) if frames.fdes else ()
 
     def check(self) -> None:
         self._check_in_place()
         self._check_calls()
         self._check_detours()
+        self._check_added()
+        self._check_traces()
         for address, word in self._record.guards.items():
             try:
                 self._check_guard(address, word)
@@ -88,6 +90,12 @@ class Patches:
         possible = ~patched
         for (word, kind), forms in _FORMS.items():
             possible |= (sites.word == word) & (sites.kind == kind) & np.isin(sites.form, forms)
+        added = np.flatnonzero(sites.added)
+        words = distinct(sites.word[added])
+        kinds = ints(list(map(displaced.kind, words.tolist())))
+        fits = kinds[words.searchsorted(sites.word[added])] == sites.kind[added]
+        possible[added] = fits & np.isin(sites.form[added], (Form.DETOUR, Form.SKIPPED))
+        possible[added] &= record.add_signing
         lends = sites.reason == Reason.LENDS_HOP
         possible &= ~lends | ((sites.kind == Kind.AUTH) & (sites.form == Form.DETOUR))
         first, last = sites.first[patched], (sites.last + 4 * lends)[patched]
@@ -107,7 +115,7 @@ class Patches:
         if record.race_free:
             self._problems.add_each(sites.address[calls], "the call form in a race-free file")
         if record.mode is Mode.SVC:
-            asks = sites.protected & (sites.form != Form.SVC)
+            asks = sites.protected & (sites.form != Form.SVC) & ~sites.added
             self._problems.add_each(sites.address[asks], "a stub makes a request in svc mode")
 
     def _targets(self, addresses: Ints) -> Ints:
@@ -136,13 +144,15 @@ class Patches:
         routine, exits = self._block.routine(self._relays.get(target, target))
         return routine, {self._relays.get(address, address) for address in exits}
 
-    def _hold(self, routine: Routine, contract: Contract, target: int) -> bool:
-        """Returns whether the stub is lean."""
-        fault, is_lean = stubs.examine(routine, contract)
-        if fault:
-            target = self._relays.get(target, target)
-            raise Damage(f"the stub at {target:#x} is wrong: {fault}")
-        return is_lean
+    def _hold(self, routine: Routine, contract: Contract, target: int, site: int = 0) -> None:
+        finding, target = stubs.examine(routine, contract), self._relays.get(target, target)
+        if finding.fault:
+            raise Damage(f"the stub at {target:#x} is wrong: {finding.fault}")
+        if finding.is_lean:
+            self.lean.append(site)
+        for offset in finding.trace_words:
+            place = target + offset + self._block.word(target + offset) - TRACE_BIAS - 4
+            self._traces.append((site, target, place))
 
     def _check_calls(self) -> None:
         sites, text = self._sites, self._text
@@ -178,7 +188,7 @@ class Patches:
 
     def _check_detours(self) -> None:
         sites, text = self._sites, self._text
-        chosen = np.flatnonzero(sites.form == Form.DETOUR)
+        chosen = np.flatnonzero((sites.form == Form.DETOUR) & ~sites.added)
         at = sites.address[chosen]
         chosen = chosen[self._expect(at, asm.is_b(text.at(at)), "a b to a stub")]
         at, kinds = sites.address[chosen], sites.kind[chosen]
@@ -195,10 +205,67 @@ class Patches:
                     raise Damage(f"the stub at {target:#x} does not branch back to the next word")
                 job, asks = _JOBS[word], word in (asm.PACIASP, asm.AUTIASP)
                 contract = Contract(job, self._record.mode, rows, returns=returns, may_be_lean=asks)
-                if self._hold(routine, contract, target):
-                    self.lean.append(address)
+                self._hold(routine, contract, target, address)
             except Damage as damage:
                 self._problems.add(address, damage.text)
+
+    def _check_added(self) -> None:
+        sites, text, mode, block = self._sites, self._text, self._record.mode, self._block
+        chosen = np.flatnonzero(sites.added & sites.protected)
+        at = sites.address[chosen]
+        chosen = chosen[self._expect(at, asm.is_b(text.at(at)), "a b to a stub")]
+        at = sites.address[chosen]
+        before_ret = text.at(at + 4) == asm.RET
+        columns = (
+            chosen,
+            at,
+            self._targets(at),
+            sites.word[chosen],
+            sites.kind[chosen],
+            before_ret,
+        )
+        for row, index, address, target, word, kind, may_return in zip(
+            self._frames.rows(at), *(column.tolist() for column in columns), strict=True
+        ):
+            try:
+                if kind == Kind.SAVE:
+                    routine, exits = block.routine(target)
+                    request = displaced.save(routine, word, row, mode)
+                elif block.word(target) != word:
+                    raise Damage(f"its stub does not begin with `{asm.decode(word)}`")
+                else:
+                    first, target = block.row(target), target + 4
+                    routine, exits = block.routine(target)
+                    returns = may_return and not exits
+                    request = displaced.reload(routine, first, word, row, mode, returns)
+                if not request.contract.returns and exits != {address + 4}:
+                    raise Damage(f"the stub at {target:#x} does not branch back to the next word")
+                self.modifier[index] = request.contract.modifier
+                self._hold(*request, target, address)
+            except Damage as damage:
+                self._problems.add(address, damage.text)
+
+    def _check_traces(self) -> None:
+        """A failed check must unwind from a place that has its SP, and is in its function.
+
+        That is the word after a site of the same stub, or the last signing site before one. A stub
+        that many functions share names its own ret.
+        """
+        sites, (site, stub, place) = self._sites, ints(self._traces).reshape(-1, 3).T
+        signs = np.flatnonzero(sites.protected & (sites.signing | (sites.kind == Kind.SAVE)))
+        if not len(site) or not len(signs):
+            return
+        last = signs[sites.address[signs].searchsorted(site) - 1]
+        frame = self.modifier * sites.added
+        is_prologue = (sites.address[last] == place) & (place < site)
+        is_prologue &= self._frames.owner(place) == self._frames.owner(site)
+        is_prologue &= (frame[last] == 0) & (frame[sites.address.searchsorted(site)] == 0)
+        right = is_prologue | member(distinct(stub[place == site + 4]), stub)
+        for index in np.flatnonzero(~right).tolist():
+            at = int(place[index])
+            is_own = self._block.holds(at) and not at & 3 and self._block.word(at) == asm.RET
+            if not is_own:
+                self._problems.add(int(site[index]), "its stub names another place for a backtrace")
 
     def _site_rows(self, addresses: Ints, kinds: Ints) -> list[tuple[Row, ...]]:
         """Older compilers do not describe epilogues, but autiasp has the frame that paciasp had."""

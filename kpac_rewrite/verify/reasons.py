@@ -22,6 +22,11 @@ _KINDS = {asm.PACIASP: Kind.SIGN, asm.AUTIASP: Kind.AUTH, asm.XPACLRI: Kind.STRI
 _KEY_B = re.compile(r"b(sp|z|1716)?$")
 _BR_X17 = 0xD61F0220
 _UNPROVED = (Reason.FOREIGN_ADDRESS, Reason.OTHER_SP, Reason.UNCHECKED_RETURN)
+# To leave a function unsigned is always safe, so these are not looked into.
+_NOT_ADDED = (
+    *(Reason.SLOT_READER, Reason.UNKNOWN_FRAME, Reason.NO_RELOAD, Reason.SHARED_FRAME),
+    *(Reason.MANAGED_STACK, Reason.UNWIND_MISMATCH, Reason.UNWIND_RULE, Reason.OUT_OF_REACH),
+)
 
 
 def surely_code(binary: Binary, text: Text, frames: Frames, flow: Flow, at: Ints) -> Bools:
@@ -77,6 +82,7 @@ def check(
     holds |= (reason == Reason.OUT_OF_SCOPE) & (record.scope is not Scope.ALL)
     holds |= (reason == Reason.NOTHING_SIGNED) & (kind == Kind.STRIP) & ~sites.protected.any()
     holds |= (reason == Reason.NOT_RETURN_ADDRESS) & _works_on_any_value(text, at)
+    holds |= sites.added[skipped] & np.isin(reason, _NOT_ADDED)
     for claim in _UNPROVED:
         holds |= (reason == claim) & _is_in_doubt(sites, proof, claim)
     for claim, test in ((Reason.EH_RETURN, _saves_eh_registers), (Reason.UNWIND_RULE, _is_opaque)):

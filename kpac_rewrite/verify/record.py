@@ -23,7 +23,7 @@ _NEWEST = 2
 _FIRST_PROVED = 2
 _FORMAT_1 = struct.Struct("<8sHBBIIIQQQQII")
 _TAGS = (b"HEAD", b"TYPE", b"SITE", b"GUAR")
-_HEAD = struct.Struct("<BBHIQQQQ")
+_HEAD, _HEAD_WITH_FRONT = struct.Struct("<BBHIQQQQ"), struct.Struct("<BBHIQQQQQQ")
 _TYPE = np.dtype(
     [("word", "<u4"), *((name, "u1") for name in ("kind", "form", "reason", "window"))]
 )
@@ -47,6 +47,11 @@ class Sites:
     @property
     def signing(self) -> Bools:
         found: Bools = self.kind == Kind.SIGN
+        return found
+
+    @property
+    def added(self) -> Bools:
+        found: Bools = (self.kind == Kind.SAVE) | (self.kind == Kind.RELOAD)
         return found
 
     @property
@@ -77,10 +82,12 @@ class Record:
     mode: Mode
     scope: Scope
     race_free: bool
+    add_signing: bool
     notices: int
     original_size: int
     original_entry: int
-    stubs: range
+    stubs: tuple[range, ...]
+    """The one or two parts of the stub block, in address order."""
     guards: dict[int, int]
     """The word that stood at each guarded address."""
     sites: Sites
@@ -106,14 +113,17 @@ def read_record(binary: Binary) -> Record | None:
     if version > _NEWEST:
         raise _newer(f"in format {version}")
     head, guards, sites, size = (_format_2 if version == 2 else _format_1)(binary, start)
-    mode, scope, flags, notices, original_size, entry, stubs, stubs_size = head
+    mode, scope, flags, notices, original_size, entry, *places = head
+    parts = sorted(pair for pair in zip(places[::2], places[1::2], strict=True) if pair[1])
     numbers = ((sites.kind, Kind), (sites.form, Form), (sites.reason, Reason))
     is_known = all(np.isin(column, list(members)).all() for column, members in numbers)
-    if not (version and is_known and mode < len(_MODES) and scope < len(_SCOPES) and flags <= 1):
+    is_known &= flags <= (7 if version == _NEWEST else 1)
+    if not (version and is_known and mode < len(_MODES) and scope < len(_SCOPES)):
         if version == _NEWEST:
             raise _newer("in a mode or form that this release does not know")
         raise Damage("the record has an unknown version, mode, scope, flag, form or reason", start)
-    if stubs & 3 or stubs_size & 3 or stubs + stubs_size >= MAX_ADDRESS:
+    overlap = len(parts) > 1 and sum(parts[0]) > parts[1][0]
+    if overlap or any((at | size) & 3 or at + size >= MAX_ADDRESS for at, size in parts):
         raise Damage("the record misplaces the stub block", start)
     wrong = (sites.window > 255) | ((sites.form == Form.CALL) != (sites.window > 0))
     if wrong.any():
@@ -124,11 +134,12 @@ def read_record(binary: Binary) -> Record | None:
         version=version,
         mode=_MODES[mode],
         scope=_SCOPES[scope],
-        race_free=bool(flags),
+        race_free=bool(flags & 1),
+        add_signing=bool(flags & 2),
         notices=notices,
         original_size=original_size,
         original_entry=entry,
-        stubs=range(stubs, stubs + stubs_size),
+        stubs=tuple(range(at, at + size) for at, size in parts),
         guards=dict(_GUARD.iter_unpack(guards)),
         sites=sites,
     )
@@ -169,7 +180,8 @@ def _format_2(binary: Binary, start: int) -> _Parts:
         raise Damage(f"the record has no {missing[0]} chunk", start)
     head, types, table, guards = (chunks[tag] for tag in _TAGS)
     width, types = int.from_bytes(types[:4], "little"), types[4:]
-    is_short = len(head) < _HEAD.size or width < _TYPE.itemsize
+    fields = _HEAD_WITH_FRONT if len(head) > 2 and head[2] & 4 else _HEAD
+    is_short = len(head) < fields.size or width < _TYPE.itemsize
     if is_short or len(types) % width or len(guards) % _GUARD.size:
         raise Damage("a chunk of the record has the wrong size", start)
     rows = np.ndarray(len(types) // width, _TYPE, types, strides=(width,))
@@ -178,7 +190,7 @@ def _format_2(binary: Binary, start: int) -> _Parts:
         raise Damage("the site table names a type that the record lacks", start)
     rows = rows[numbers]
     columns = (ints(rows[name]) for name in ("kind", "form", "reason", "window"))
-    return _HEAD.unpack_from(head), guards, Sites(addresses, rows["word"], *columns), size
+    return fields.unpack_from(head), guards, Sites(addresses, rows["word"], *columns), size
 
 
 def _chunks(data: memoryview, where: int) -> dict[bytes, memoryview]:

@@ -10,9 +10,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..arrays import Words
+from ..arrays import Words, joined
 from . import disassembly
 from .cfi import Row
+from .frames import Frames
 from .problems import Damage
 
 _LONGEST = 256
@@ -27,40 +28,57 @@ class Routine:
     """The unwind rules at each word."""
     links: tuple[tuple[int, Routine | None], ...]
     """Which words branch to another routine, or with None back to the program."""
+    store: tuple[int, str] | None = None
+    """Which word stands for a displaced store, and of which register."""
 
 
-_routine = lru_cache(maxsize=1 << 15)(Routine)
+interned = lru_cache(maxsize=1 << 15)(Routine)
 
 
 class Block:
-    def __init__(self, start: int, words: Words, rows: list[Row | None]) -> None:
-        self._start, self._rows = start, rows
+    def __init__(self, parts: tuple[range, ...], words: Words, frames: Frames) -> None:
+        """`words` are those of all the parts, one after the other."""
+        self._parts = parts
+        self._at = joined(*(np.arange(part.start, part.stop, 4) for part in parts))
+        self._rows = frames.rows(self._at)
         self._words: list[int] = words.tolist()
-        self._targets: list[int] = disassembly.targets(words, 4 * np.arange(len(words))).tolist()
+        self._distances: list[int] = disassembly.targets(words, np.zeros_like(self._at)).tolist()
         self._branches: list[bool] = (
             disassembly.is_b(words) | disassembly.is_bl(words) | disassembly.is_conditional(words)
         ).tolist()
         self._known: dict[int, tuple[Routine, frozenset[int]]] = {}
 
     def holds(self, address: int) -> bool:
-        return 0 <= address - self._start < 4 * len(self._words)
+        return any(address in part for part in self._parts)
+
+    def word(self, address: int) -> int:
+        return self._words[self._index(address)]
+
+    def row(self, address: int) -> Row | None:
+        return self._rows[self._index(address)]
+
+    def _index(self, address: int) -> int:
+        before = 0
+        for part in self._parts:
+            if address in part and not address & 3:
+                return before + (address - part.start) >> 2
+            before += len(part)
+        raise Damage(f"branches to {address:#x}, outside the stub block")
 
     def routine(self, address: int, depth: int = 0) -> tuple[Routine, frozenset[int]]:
         """The routine that starts here, and the addresses at which it rejoins the program."""
         if address not in self._known:
-            if not self.holds(address) or address & 3:
-                raise Damage(f"branches to {address:#x}, outside the stub block")
             if depth > _DEEPEST:
                 raise Damage("the stubs branch in a circle", address)
-            self._known[address] = self._cut(address - self._start >> 2, depth)
+            self._known[address] = self._cut(self._index(address), depth)
         return self._known[address]
 
     def _cut(self, first: int, depth: int) -> tuple[Routine, frozenset[int]]:
         end = self._end(first)
         words, links, exits = self._words[first:end], [], frozenset[int]()
         for at in range(first, end):
-            if self._branches[at] and not first <= self._targets[at] >> 2 < end:
-                target, callee = self._start + self._targets[at], None
+            if self._branches[at] and not first <= at + (self._distances[at] >> 2) < end:
+                target, callee = self._at.item(at) + self._distances[at], None
                 if self.holds(target):
                     callee, more = self.routine(target, depth + 1)
                     exits |= more
@@ -69,7 +87,7 @@ class Block:
                 if words[at - first] & 0x7C000000 == 0x14000000:
                     words[at - first] &= 0xFC000000
                 links.append((at - first, callee))
-        return _routine(tuple(words), tuple(self._rows[first:end]), tuple(links)), exits
+        return interned(tuple(words), tuple(self._rows[first:end]), tuple(links)), exits
 
     def _end(self, first: int) -> int:
         """After the first b, br or ret that no conditional branch jumps over."""
@@ -77,8 +95,8 @@ class Block:
         for at in range(first, min(first + _LONGEST, len(self._words))):
             word = self._words[at]
             if word >> 26 == 0b000101 or word >> 25 == 0b1101011:
-                if at >= reach:
+                if at >= reach and self._at[at] - self._at[first] == 4 * (at - first):
                     return at + 1
             elif self._branches[at] and word >> 26 != 0b100101:
-                reach = max(reach, self._targets[at] >> 2)
-        raise Damage("the stub does not end", self._start + 4 * first)
+                reach = max(reach, at + (self._distances[at] >> 2))
+        raise Damage("the stub does not end", self._at.item(first))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .disassembly import decode
 from .graph import Role
-from .tracking import ESCAPED, Address, Signed, State, Value
+from .tracking import ESCAPED, Address, Signed, State, Sum, Value, step
 
 
 class Fault(Enum):
@@ -25,6 +25,7 @@ class Fault(Enum):
     UNKNOWN_ADDRESS = "cannot prove that x30 holds the function's own return address here"
     UNCHECKED = "this leaves the function without a check of the return address"
     ESCAPES = "the signed return address has been stored outside the function's frame"
+    NOT_THE_ENTRY_SP = "cannot prove that this stub's modifier is the function's entry SP"
     MASK_TOO_NARROW = "a mask stands for this xpaclri, which may meet a signature made by the CPU"
 
 
@@ -67,6 +68,29 @@ def apply(before: State, role: int, word: int, may_stay: bool) -> Outcome:
     return _sign(before, role == Role.SIGN)
 
 
+@lru_cache(maxsize=1 << 16)
+def apply_added(before: State, role: int, word: int, frame: int) -> Outcome:
+    """For a displaced store or load, whose stub takes SP + `frame` for the modifier."""
+    entry, address = Sum("sp"), before.return_address
+    if role == Role.SAVE:
+        at_entry = before.sp == Sum("sp", -frame)
+        if not (at_entry and address is Address.PLAIN) and _has_strayed(before, address):
+            return IMPOSSIBLE
+        after = step(before.signing(Signed(entry, True, added=True)), word)
+        after = after.where("x30", Address.PLAIN) if before.thorough else after
+        fault = None if address is Address.PLAIN else Fault.UNKNOWN_ADDRESS
+        return Outcome(after, fault or (None if at_entry else Fault.NOT_THE_ENTRY_SP), True)
+    after = step(before, word)
+    address, fault = after.return_address, None
+    if address is Address.PLAIN:
+        fault = Fault.NEVER_SIGNED
+    elif not isinstance(address, Signed) or not address.added:
+        fault = Fault.UNKNOWN_ADDRESS
+    elif after.sp != Sum("sp", -frame):
+        fault = Fault.NOT_THE_ENTRY_SP
+    return Outcome(after.where("x30", Address.PLAIN).settled(), fault, True)
+
+
 def _has_strayed(before: State, address: Value | None) -> bool:
     """Whether a path that returns to `address`, or signs it, has run into another function.
 
@@ -102,7 +126,7 @@ def _sign(before: State, patched: bool) -> Outcome:
     if isinstance(address, Signed):
         return Outcome(None, Fault.SIGNED_TWICE, patched or address.patched)
     fault = None if address is Address.PLAIN else Fault.UNKNOWN_ADDRESS
-    return Outcome(before.signing(patched), fault, patched)
+    return Outcome(before.signing(Signed(before.sp, patched)), fault, patched)
 
 
 def _check(before: State, patched: bool) -> Outcome:

@@ -10,14 +10,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ..arrays import Ints, distinct, ints, joined, member
-from ..coverage import Form, Kind, Reason
+from ..coverage import Kind, Reason
 from . import disassembly as asm
 from .functions import Functions
 from .graph import Graph
 from .problems import Problems
 from .record import Sites
 from .rules import CERTAIN, Fault
+from .slots import Slots
 from .text import Text
 from .walks import Walker
 
@@ -32,11 +35,14 @@ class Finding(NamedTuple):
 
 
 class Proof:
-    """Walks from every function's entry, and then from each paciasp that those did not reach."""
+    """Walks from every function's entry, and then from each signing site not yet reached."""
 
-    def __init__(self, text: Text, functions: Functions, sites: Sites) -> None:
-        self._functions = functions
-        self._quick = Walker(Graph.sparse(text, functions, sites), functions)
+    def __init__(self, text: Text, functions: Functions, sites: Sites, modifiers: Ints) -> None:
+        added = sites.added & sites.protected
+        frames = zip(sites.address[added].tolist(), modifiers[added].tolist(), strict=True)
+        self._functions, self._frames = functions, dict(frames)
+        self._quick = Walker(Graph.sparse(text, functions, sites), functions, self._frames)
+        self.slots = Slots(text) if self._frames else None
         self._continued: list[Ints] = []
         self.findings: list[Finding] = []
         self.reached = ints()
@@ -45,7 +51,8 @@ class Proof:
         """The sites of functions that a quick walk proves, with no assumption."""
 
         self._prove(functions.entries)
-        signs = sites.address[(sites.word == asm.PACIASP) & (sites.reason != Reason.DATA)]
+        signing = (sites.word == asm.PACIASP) & (sites.reason != Reason.DATA)
+        signs = sites.address[signing | (added & (sites.kind == Kind.SAVE))]
         self._prove(signs[text.holds(signs) & ~member(self.reached, signs)])
         # An entry that signed paths lead into, and that nobody calls, is a cold part.
         cold = set(joined(*self._continued).tolist()) - set(functions.called.tolist())
@@ -60,7 +67,10 @@ class Proof:
             if walk.faults:
                 doubted.append(start)
                 their_nodes.update(walk.seen)
-            elif walk.assumes or walk.variants or walk.continued:
+                continue
+            if self.slots:
+                self.slots.note(graph, walk)
+            if walk.assumes or walk.variants or walk.continued:
                 proved += walk.sites
             else:
                 plain += walk.sites
@@ -69,7 +79,7 @@ class Proof:
         self.reached = distinct(self.reached, self.plain, graph.at[proved])
         if doubted:
             dense = graph.dense(distinct(list(their_nodes)))
-            self._prove_thoroughly(Walker(dense, self._functions), graph.at[doubted])
+            self._prove_thoroughly(Walker(dense, self._functions, self._frames), graph.at[doubted])
 
     def _prove_thoroughly(self, walker: Walker, starts: Ints) -> None:
         at, met = walker.graph.at, []
@@ -79,6 +89,8 @@ class Proof:
             if is_doubt and walker.end_calls_that_cannot_return(walk):
                 walk = walker.walk(start)
             met += walk.sites
+            if self.slots:
+                self.slots.note(walker.graph, walk)
             for (node, fault), patched in walk.faults.items():
                 self.findings.append(Finding(int(at[node]), fault, patched, int(at[start])))
         self.reached = distinct(self.reached, at[met])
@@ -96,6 +108,6 @@ def check(text: Text, proof: Proof, sites: Sites, strict: bool, problems: Proble
         elif strict or fault in CERTAIN:
             problems.add(address, message)
     if strict:
-        checks = sites.address[(sites.kind == Kind.AUTH) & (sites.form != Form.SKIPPED)]
+        checks = sites.address[np.isin(sites.kind, (Kind.AUTH, Kind.RELOAD)) & sites.protected]
         unreached = checks[~member(proof.reached, checks)]
         problems.add_each(unreached, "no path from a function's entry leads to this check")

@@ -8,11 +8,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..arrays import Bools, Bytes, Ints, Words, covered, distinct, joined, member, spans
+from ..arrays import Bools, Ints, Words, covered, distinct, joined, member
 from . import disassembly as asm
 from .flow import Flow
 from .frames import Frames
 from .functions import Functions
+from .liveness import Liveness
 from .problems import Problems
 from .text import Text
 
@@ -51,50 +52,13 @@ def _access(word: int) -> tuple[int, int]:
     return read, written
 
 
-class _Liveness:
-    """Flows backwards along direct branches. A call ends it, as a return does."""
-
-    def __init__(self, text: Text, flow: Flow) -> None:
-        naming = flow.where(_may_name_them)
-        values = distinct(text.at(naming))
-        access = np.array(list(map(_access, values.tolist())), np.uint8).reshape(-1, 2)
-        access = access[values.searchsorted(text.at(naming))]
-        naming, access = naming[access.any(axis=1)], access[access.any(axis=1)]
-
-        control = flow.at[(flow.words >> 26 & 7 == 0b101) | asm.is_unallocated(flow.words)]
-        self.at = distinct(control, naming)
-        self.words = words = text.at(self.at)
-        self.live, self.writes = np.zeros((2, len(words)), np.uint8)
-        self.live[self.node(naming)], self.writes[self.node(naming)] = access.T
-        self.calls = asm.is_bl(words) | asm.is_register_call(words)
-        self.target = asm.targets(words, self.at)
-        self._runs_on = ~asm.never_runs_on(words) & ~self.calls
-        self.jumps = (asm.is_b(words) | asm.is_conditional(words)) & text.holds(self.target)
-
-    def node(self, addresses: Ints) -> Ints:
-        return self.at.searchsorted(addresses)
-
-    def before(self, addresses: Ints) -> Bytes:
-        return self.live[self.node(addresses)]
-
-    def solve(self, branches: Bools) -> None:
-        """Besides the jumps, these take on what is live at their targets."""
-        source = np.flatnonzero(self.jumps | branches)
-        target = self.node(self.target[source])
-        order = np.argsort(target)
-        source, target = source[order], target[order]
-        changed = np.flatnonzero(self.live)
-        while len(changed):
-            first = target.searchsorted(changed)
-            edges = spans(first, target.searchsorted(changed, "right") - first)
-            fallen_into = changed[self._runs_on[changed - 1]]
-            earlier, later = (
-                joined(source[edges], fallen_into - 1),
-                joined(target[edges], fallen_into),
-            )
-            new = self.live[later] & ~self.writes[earlier] & ~self.live[earlier]
-            np.bitwise_or.at(self.live, earlier, new)
-            changed = distinct(earlier[new != 0])
+def _liveness(text: Text, flow: Flow) -> Liveness:
+    naming = flow.where(_may_name_them)
+    values = distinct(text.at(naming))
+    access = np.array(list(map(_access, values.tolist())), np.uint8).reshape(-1, 2)
+    access = access[values.searchsorted(text.at(naming))]
+    naming, access = naming[access.any(axis=1)], access[access.any(axis=1)]
+    return Liveness(text, flow, naming, access)
 
 
 def check(
@@ -103,7 +67,7 @@ def check(
     """The ABI lets a veneer change both, so only code in the same file can count on more."""
     if not len(lean):
         return
-    liveness = _Liveness(text, flow)
+    liveness = _liveness(text, flow)
     direct = asm.is_bl(liveness.words) & text.holds(liveness.target)
     liveness.solve(np.zeros(len(direct), bool))
     for parts, why in _Conventions(text, frames, functions, liveness, direct).signs():
@@ -118,7 +82,7 @@ class _Conventions:
     """Finds the functions that do more with them than liveness within a function shows."""
 
     def __init__(
-        self, text: Text, frames: Frames, functions: Functions, liveness: _Liveness, direct: Bools
+        self, text: Text, frames: Frames, functions: Functions, liveness: Liveness, direct: Bools
     ) -> None:
         self._text, self._frames, self._functions = text, frames, functions
         self._liveness, self._direct = liveness, direct

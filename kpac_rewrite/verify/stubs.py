@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..options import Mode
 from . import machine, terms
-from .cfi import CFA, SP, TRACED, UNDEFINED, X30, Row, Rule
+from .cfi import ADDRESS_MASK, CFA, ENTRY, SP, UNDEFINED, X30, Row, Rule, trace_word
 from .machine import KEY_PAGE, REGISTERS, Access, Place, State
 from .problems import Damage
 from .routines import Routine
@@ -24,7 +24,7 @@ _KEY_SHIFT, _SET_SHIFT, _ENTRY_SIZE = 16, 5, 16
 _MASK_SHIFT, _POINTER_SHIFT, _FOLD_SHIFT = 44, 4, 10
 _STATUS, _PLAIN, _TWEAK, _CIPHER, _SPINS = 0, 8, 16, 24, 32
 _OP_SIGN, _OP_AUTH = 1, 2
-_TRAPS = {Mode.SVC: (), Mode.RCSC: (0x9AE, 0x9AF), Mode.CACHED: (0x9B0, 0x9B1)}
+_TRAPS = {Mode.SVC: (0x9AE, 0x9AF), Mode.RCSC: (0x9AE, 0x9AF), Mode.CACHED: (0x9B0, 0x9B1)}
 _PRESERVED = (*REGISTERS[19:30], "sp")
 _SAME_ADDRESS = (("sign", "x30"), ("xpaclri", "x30"))
 _MAX_FRAMES = 4
@@ -53,21 +53,38 @@ class Contract(NamedTuple):
     """For an entry stub: how far on the program starts."""
     may_be_lean: bool = False
     """It may leave x16 and x17 changed, if they can be shown to be dead."""
+    is_added: bool = False
+    """Its function's rules do not mask x30 in its register. To sign is then to store."""
 
 
 class Finding(NamedTuple):
     fault: str | None
     """Why the routine breaks the contract, if it does."""
     is_lean: bool = False
+    trace_words: frozenset[int] = frozenset()
+    """The offsets from its start of the words that name a place for a backtrace."""
+
+
+@lru_cache(maxsize=1 << 15)
+def modifier_of(routine: Routine) -> int:
+    """The distance from SP with which it asks the kernel."""
+    for state in machine.paths(routine, lambda state: None):
+        if (
+            state.modifier is not None
+            and (found := terms.distance(state.modifier, "sp")) is not None
+        ):
+            return found
+    raise Damage("its stub never asks the kernel with a stack address")
 
 
 @lru_cache(maxsize=1 << 15)
 def examine(routine: Routine, contract: Contract) -> Finding:
     """A wrong result also unwinds wrongly, so that is named last."""
     misled: list[Place] = []
+    trace_words: set[int] = set()
 
     def check_step(state: State) -> None:
-        _check_step(state, contract)
+        _check_step(state, routine, contract, trace_words)
         if contract.rows and not state.stock_kernel and not _unwinds_right(state, contract):
             misled.append(state.place)
 
@@ -81,10 +98,12 @@ def examine(routine: Routine, contract: Contract) -> Finding:
         return Finding(f"its unwind rules are wrong {4 * misled[0][1]} bytes into a routine")
     if contract.job not in (Job.STRIP, Job.STRIP_X17) and not any(state.traps for state in ends):
         return Finding("it never asks the kernel")
-    if contract.job in (Job.SIGN, Job.AUTH) and all(state.traps for state in ends):
+    must_not_trap = contract.job in (Job.SIGN, Job.AUTH) and contract.mode is not Mode.SVC
+    if must_not_trap and all(state.traps for state in ends):
         return Finding(f"it always traps, which is not mode {contract.mode}")
     changed = (state.read(name) != name for state in ends for name in ("x16", "x17"))
-    return Finding(None if ends else "it never returns", contract.may_be_lean and any(changed))
+    is_lean = contract.may_be_lean and any(changed)
+    return Finding(None if ends else "it never returns", is_lean, frozenset(trace_words))
 
 
 def _operands(contract: Contract) -> tuple[Term, Term]:
@@ -94,6 +113,12 @@ def _operands(contract: Contract) -> tuple[Term, Term]:
 
 def _check_end(state: State, routine: Routine, contract: Contract) -> None:
     result = state.read("x30") if contract.slot is None else state.slot(contract.slot)
+    if contract.is_added and contract.job is Job.SIGN:
+        if [sp for _, sp in state.stored] != ["sp"]:
+            raise Damage("it does not run the displaced store once, with its site's SP")
+        x30, result = result, state.stored[0][0]
+        if x30 not in ("x30", terms.address_bits(result)):
+            raise Damage("it changes x30")
     free = (
         {"x30"} if contract.distance is None and not contract.may_be_lean else {"x16", "x17", "x30"}
     )
@@ -211,14 +236,33 @@ def _is_reply(state: State, value: Term, signing: bool, pointer: Term, modifier:
     )
 
 
-def _check_step(state: State, contract: Contract) -> None:
+def _check_step(state: State, stub: Routine, contract: Contract, trace_words: set[int]) -> None:
     recent = [access for access in state.accesses[-2:] if access.step == state.steps]
-    if recent:
+    routine, index = state.place
+    if (row := routine.rows[index]) and (at := trace_word(row.x30)) is not None:
+        trace_words.add(_offset_in(stub, state.registers["x30"]) + at)
+    if len(recent) == 1 and recent[0].mnemonic == "ldr" and _is_in(stub, recent[0].address):
+        trace_words.add(_offset_in(stub, recent[0].address))
+    elif recent:
         _check_access(state, recent, contract)
     if contract.slot is None and contract.job in (Job.SIGN, Job.AUTH):
         for value in state.stack.values():
             if value == "x30" if contract.job is Job.SIGN else _is_result(state, value, contract):
                 raise Damage("it puts the unsigned address on the stack")
+
+
+def _is_in(stub: Routine, address: Term) -> bool:
+    origin = terms.origin(address)
+    is_link = isinstance(origin, tuple) and origin[0] == "return" and origin[1][0] is stub
+    return is_link or origin == ("start", stub)
+
+
+def _offset_in(stub: Routine, address: Term) -> int:
+    origin = terms.origin(address)
+    if not isinstance(origin, tuple) or not _is_in(stub, address):
+        raise Damage("its unwind rules look for the function where x30 does not point")
+    start = 4 * origin[1][1] if origin[0] == "return" else 0
+    return int(start + (terms.distance(address, origin) or 0))
 
 
 def _check_access(state: State, accesses: list[Access], contract: Contract) -> None:
@@ -262,25 +306,24 @@ def _unwind(row: Row, registers: dict[str, Term], stack: dict[int, Term]) -> dic
 
 def _unwinds_right(state: State, contract: Contract) -> bool:
     """Unwinding out of the stubs must give what unwinding from the site gives."""
-    (routine, index), registers = state.place, state.registers
+    (routine, index), registers, sites = state.place, state.registers, contract.rows
     for _ in range(_MAX_FRAMES):
         row = routine.rows[index]
         if row is None:
             raise Damage("no unwind rule covers it")
         if row.x30.base == UNDEFINED and contract.distance is not None:
             return True
-        if row.x30 == TRACED:
-            # x30 finds the word that names a prologue, whose rules `check_traces` has checked.
-            if not terms.is_a(registers["x30"], "return"):
-                raise Damage("its unwind rules look for the function where x30 does not point")
-            row = row._replace(x30=dict(row.others).get(X30, Rule(X30)), masked=True)
+        if trace_word(row.x30) is not None:
+            # The function's rules take over, at a place that `Patches` checks.
+            masked, sites = row.masked or not contract.is_added, (ENTRY,)
+            row = row._replace(x30=dict(row.others).get(X30, Rule(X30)), masked=masked)
         registers = _unwind(row, registers, state.stack)
         address = registers["x30"]
         if not isinstance(address, tuple) or address[0] != "return":
             break
         routine, index = address[1][0], address[1][1] - 1
 
-    for site in contract.rows:
+    for site in sites:
         wanted = _at_site(site)
         if row is None or row.signed or any(registers[name] != wanted[name] for name in _PRESERVED):
             continue
@@ -289,8 +332,10 @@ def _unwinds_right(state: State, contract: Contract) -> bool:
             if row.masked or in_x30 or contract.slot is not None:
                 return True
         elif wanted["x30"] == "x30" and contract.slot is None and row.masked:
-            changed = isinstance(address, tuple) and address[:2] in _SAME_ADDRESS
-            if changed or _is_result(state, address, contract):
+            is_masked = isinstance(address, tuple) and address[::2] == ("and", ADDRESS_MASK)
+            bare = address[1] if isinstance(address, tuple) and is_masked else address
+            changed = isinstance(bare, tuple) and bare[:2] in _SAME_ADDRESS
+            if changed or any(_is_result(state, each, contract) for each in (address, bare)):
                 return True
     return False
 

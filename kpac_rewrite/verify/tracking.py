@@ -57,6 +57,8 @@ class Signed(NamedTuple):
     patched: bool
     guessed: bool = False
     """It has stayed in x30 over a guessed edge, which may have led into another function."""
+    added: bool = False
+    """Only its slot is signed, and a check is owed for as long as that is on the stack."""
 
 
 class Address(Enum):
@@ -110,6 +112,30 @@ class State:
         """Paths that differ in this are kept apart where they meet."""
         return self.sp, self.return_address, self.owed
 
+    @cached_property
+    def distances(self) -> tuple[int | None, int | None]:
+        """How far the slot with an added signature lies above SP, and above x29."""
+        slot = next((at for at, value in self.facts if _is_added(at, value)), None)
+
+        def above(base: Value | None) -> int | None:
+            same = isinstance(slot, Sum) and isinstance(base, Sum) and slot[::2] == base[::2]
+            return slot.offset - base.offset if same else None  # type: ignore[union-attr]
+
+        return above(self.sp), above(self.known.get("x29"))
+
+    def settled(self) -> State:
+        """Once the slot with an added signature is off the stack, the plain x30 owes nothing."""
+        above = self.distances[0]
+        facts = self.facts
+        if above is not None and above < 0:
+            facts = frozenset(fact for fact in facts if not _is_added(*fact))
+        is_gone = not any(_is_added(*fact) for fact in facts)
+        return state(
+            facts,
+            None if is_gone and self.return_address is Address.PLAIN else self.owed,
+            self.thorough,
+        )
+
     def common(self, other: State) -> State:
         return state(self.facts & other.facts, self.owed, self.thorough)
 
@@ -117,9 +143,9 @@ class State:
         facts = {**self.known, place: value}.items()
         return state(frozenset((p, v) for p, v in facts if v), self.owed, self.thorough)
 
-    def signing(self, patched: bool) -> State:
+    def signing(self, signed: Signed) -> State:
         """The first values of other registers matter only if SP has been set from one."""
-        signed, bases = Signed(self.sp, patched), ("", "sp", self.sp and self.sp.base)
+        bases = ("", "sp", self.sp and self.sp.base)
         kept = ((at, v) for at, v in self.facts if not isinstance(v, Sum) or v.base in bases)
         return state(frozenset(kept), signed, self.thorough).where("x30", signed)
 
@@ -128,6 +154,11 @@ class State:
 
 
 state = lru_cache(maxsize=1 << 14)(State)
+
+
+def _is_added(place: Place, value: Value) -> bool:
+    return isinstance(place, Sum) and isinstance(value, Signed) and value.added
+
 
 ESCAPED = "escaped"
 """The place of a signed address that was stored outside the function's frame."""
@@ -166,7 +197,8 @@ def step(before: State, word: int) -> State:
         for place, value in registers.known.items()
         if before.thorough or isinstance(place, Sum) or place in _ALWAYS_FOLLOWED
     )
-    return state(facts, before.owed, before.thorough)
+    after = state(facts, before.owed, before.thorough)
+    return after.settled() if before.owed and before.owed.added else after
 
 
 def if_equal(before: State) -> State:

@@ -10,8 +10,7 @@ import numpy as np
 
 from ..arrays import Ints, distinct, member
 from ..coverage import Form
-from . import cfi, disassembly
-from .binary import Binary
+from . import cfi
 from .cfi import CFA, ENTRY, SP, UNDEFINED, X30, Program, Row, Rule, Table
 from .flow import Flow
 from .frames import Frames
@@ -28,6 +27,7 @@ class Site(NamedTuple):
     """In bytes: positive after a signing site, negative before an authenticating one, or zero."""
     slot: int
     modifier: int
+    is_added: bool
 
 
 def check_index(frames: Frames, problems: Problems) -> None:
@@ -45,24 +45,6 @@ def check_index(frames: Frames, problems: Problems) -> None:
         problems.add(function, "the search table and .eh_frame disagree about this function")
 
 
-def check_traces(binary: Binary, frames: Frames, stubs: range, problems: Problems) -> None:
-    """A routine that unwinds straight to a function must land where that has no frame yet."""
-    traced = distinct(
-        [f.start for f in frames.fdes if f.start in stubs and f.program.return_column != X30]
-    )
-    if not len(traced):
-        return
-    words = np.frombuffer(binary.read(stubs.start, len(stubs) & ~3), "<u4")
-    addresses = stubs.start + 4 * np.arange(len(words))
-    callees = frames.owner(disassembly.targets(words, addresses))
-    calls = addresses[disassembly.is_bl(words) & member(frames.owner(traced), callees)]
-    at = calls + 4 + cfi.TRACE_WORD
-    prologues = at + words.take(at - stubs.start >> 2, mode="clip") - cfi.TRACE_BIAS
-    for call, row in zip(calls.tolist(), frames.rows(prologues - 1), strict=True):
-        if row != ENTRY._replace(masked=True):
-            problems.add(call, "this stub's backtrace goes on at a place that unwinds differently")
-
-
 def sites_by_fde(
     frames: Frames, sites: Sites, slot: Ints, modifier: Ints
 ) -> dict[int, tuple[Site, ...]]:
@@ -70,8 +52,13 @@ def sites_by_fde(
     chosen = sites.protected & (owner >= 0)
     owner = owner[chosen]
     window = np.where(sites.signing, 4, -4) * sites.window * (sites.form == Form.CALL)
-    columns = (sites.address[chosen] - frames.starts[owner], window[chosen])
-    rows = list(map(Site, *(c.tolist() for c in (*columns, slot[chosen], modifier[chosen]))))
+    columns: tuple[np.ndarray, ...] = (
+        sites.address[chosen] - frames.starts[owner],
+        window[chosen],
+        slot[chosen],
+    )
+    columns += (modifier[chosen], sites.added[chosen])
+    rows = list(map(Site, *(column.tolist() for column in columns)))
     owners = distinct(owner)
     bounds = (owner.searchsorted(edge).tolist() for edge in (owners, owners + 1))
     return {fde: tuple(rows[a:b]) for fde, a, b in zip(owners.tolist(), *bounds, strict=True)}
@@ -105,7 +92,7 @@ def _function_fault(program: Program, size: int, sites: tuple[Site, ...]) -> Fau
         table = cfi.table(program)
     except Damage as damage:
         return 0, damage.text
-    in_register = any(not site.window for site in sites)
+    in_register = any(not site.window and not site.is_added for site in sites)
     for offset, row in zip(*table, strict=True):
         if offset < size and row.signed:
             return offset, "the unwind rules still leave the signature to the CPU"
@@ -129,12 +116,16 @@ def _function_fault(program: Program, size: int, sites: tuple[Site, ...]) -> Fau
 def compare(
     original: Frames,
     frames: Frames,
-    stubs: range,
+    stubs: tuple[range, ...],
     patched: dict[int, tuple[Site, ...]],
     problems: Problems,
 ) -> None:
     """Every instruction must unwind as it did, wherever it has slid to."""
-    new = [(index, fde) for index, fde in enumerate(frames.fdes) if fde.start not in stubs]
+    new = [
+        (index, fde)
+        for index, fde in enumerate(frames.fdes)
+        if all(fde.start not in s for s in stubs)
+    ]
     before, after = ([fde[:2] for fde in fdes] for fdes in (original.fdes, [f for _, f in new]))
     if before != after:
         for start, _ in sorted(set(before) ^ set(after)) or before[:1]:

@@ -87,14 +87,17 @@ class Walk:
 class Walker:
     """Makes quick walks in a sparse graph and thorough ones in a dense graph, within a budget."""
 
-    def __init__(self, graph: Graph, functions: Functions) -> None:
-        self.graph, self._start = graph, tracking.start(graph.is_dense)
+    def __init__(self, graph: Graph, functions: Functions, frames: dict[int, int]) -> None:
+        """`frames` has the modifier of each added site, as a distance from SP, by address."""
+        self.graph, self._start, self._frames = graph, tracking.start(graph.is_dense), frames
         self._called = set(graph.nodes(functions.called).tolist())
         self._steps_left = _STEPS_PER_NODE * len(graph.at) + _SPARE_STEPS
 
     def walk(self, start: int) -> Walk:
-        walk = Walk()
-        guesses = self._follow(walk, start, [(start, self._start)])
+        walk, first = Walk(), self._start
+        if self.graph.role[start] == Role.SAVE:  # Its function begins somewhere before it.
+            first = first.where("sp", Sum("sp", -self._frames[self.graph.at.item(start)]))
+        guesses = self._follow(walk, start, [(start, first)])
         if not guesses:
             return walk
         direct, walk.assumes = set(walk.seen), True
@@ -173,11 +176,14 @@ class Walker:
             taken, passed = (equal, state) if role == Role.IF_EQUAL else (state, equal)
             pending += [(graph.target[node], taken), (graph.following[node], passed)]
             return None
-        outcome = rules.apply(state, role, word, graph.target[node] < NOWHERE)
+        if role >= Role.SAVE:
+            outcome = rules.apply_added(state, role, word, self._frames[graph.at.item(node)])
+        else:
+            outcome = rules.apply(state, role, word, graph.target[node] < NOWHERE)
         after, fault, patched = outcome
         walk.assumes |= outcome is rules.IMPOSSIBLE or (role in _JUMPS and after is not None)
         if fault:
             walk.faults[node, fault] = patched or walk.faults.get((node, fault), False)
-        if role <= Role.CHECK_LEFT_ALONE and (after or fault):
+        if (role <= Role.CHECK_LEFT_ALONE or role >= Role.SAVE) and (after or fault):
             walk.sites.append(node)
         return after

@@ -79,7 +79,7 @@ def test_it_names_the_instruction_that_breaks_a_proof(tmp_path):
 
 def test_a_function_that_does_not_sign(tmp_path):
     text = explain(put(tmp_path / "file", program("-DUNSIGNED")), "never_signs")
-    assert text.endswith("It saves its return address without signing it.\n")
+    assert text.endswith("It saves its return address without signing it; see --add-signing.\n")
 
 
 def test_a_name_stays_text(tmp_path):

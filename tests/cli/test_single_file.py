@@ -46,7 +46,8 @@ def test_rewrite_prints_sites_by_form_and_keeps_mode_and_time(app, tmp_path):
     [
         (["--mode", "svc"], Options(mode="svc")),
         (["--mode", "rcsc"], Options(mode="rcsc")),
-        (["--race-free"], Options(race_free=True)),
+        (["--race-free", "--mode=rcsc"], Options("rcsc", race_free=True)),
+        (["--add-signing"], Options(add_signing=True)),
         (["--scope", "strong"], Options(scope="strong")),
         (["--unprotect", "with*"], Options(unprotect=("with*",))),
         (

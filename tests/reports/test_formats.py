@@ -87,7 +87,8 @@ def test_text_has_the_table_and_every_reason(tree):
         "without +b-key; in V8's built-ins this is expected\n    1 function in bin/everything\n",
         "data that looks like an instruction\n    2 words in bin/everything\n",
         "left alone: not for AArch64 (ELF machine 62)\n    bin/x86\n",
-        "remedy: compile with -mbranch-protection=pac-ret\n    6 functions in bin/plain\n",
+        "remedy: use --add-signing, or compile with -mbranch-protection=pac-ret\n"
+        "    6 functions in bin/plain\n",
         "Failed\n  bin/broken: truncated",
     ):
         assert lines in text

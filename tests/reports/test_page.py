@@ -86,8 +86,10 @@ def test_what_needs_attention_comes_first_with_its_remedy(page, mixed):
         [
             re.compile("^Failed: bin/broken: truncated.*Remedy: rebuild it"),
             re.compile("^Not opened: opt/cut.tar: .*Remedy: .* or --exclude it"),
-            re.compile("^6 functions in 1 file: no paciasp.*Remedy: compile with -mbranch"),
-            re.compile("in 3 files: the return address is saved.*Remedy: compile with -mbranch"),
+            re.compile("^6 functions in 1 file: no paciasp.*Remedy: use --add-signing, or compile"),
+            re.compile(
+                "in 3 files: the return address is saved.*Remedy: use --add-signing, or compile"
+            ),
             re.compile("^2 functions in 2 files: key B.*Remedy: .* without \\+b-key"),
         ]
     )

@@ -18,6 +18,7 @@ ENTRY_SP = STACK + STACK_SIZE - 64
 HEADER, MAILBOX, SCRATCH, RETURN = 0x7000000000, 0x7100000000, 0x7200000000, 0x7300000000
 MASK = (1 << 48) - 1
 TABLE_SIZE, TAG = 4096, 0xFF << 56
+SITE_TAG = 0x5173
 KEY_PAGE = 0x7400000000
 ROUTINES = (KEY_PAGE, KEY_PAGE + 4)  # To sign and to check. Each is a br x14, with a hook.
 
@@ -27,7 +28,9 @@ _OTHERS += [getattr(arm, f"UC_ARM64_REG_Q{number}") for number in (0, 7, 30, 31)
 
 
 class AuthFailure(Exception):
-    pass
+    def __init__(self, site):
+        self.site = site
+        """As the kernel would log it."""
 
 
 def sign(pointer, modifier):
@@ -86,7 +89,7 @@ class Machine:
         self.cpu.reg_write(_X[30], RETURN)
         self.cpu.mem_write(STACK, b"\xa5" * STACK_SIZE)
         self.cpu.mem_write(SCRATCH, rng.randbytes(256))
-        self.callee_saved = {number: self.x(number) for number in (19, 20)}
+        self.callee_saved = {number: self.x(number) for number in (19, 20, 29)}
         self._in_body, self._observer = in_body, at_each_instruction
         self.cpu.emu_start(address, RETURN, count=2000)
         assert self.cpu.reg_read(arm.UC_ARM64_REG_PC) == RETURN
@@ -130,7 +133,9 @@ class Machine:
         register, modifier = (30, self.x(31)) if immediate < 0x9AE else (16, self.x(17))
         result = self._answer(immediate % 2 == 0, self.x(register), modifier)
         if result is None:
-            raise AuthFailure
+            is_named = immediate >= 0x9AE and self.x(14) >> 48 == SITE_TAG
+            pc = cpu.reg_read(arm.UC_ARM64_REG_PC)
+            raise AuthFailure(self.x(14) & MASK if is_named else pc - 4)
         cpu.reg_write(_X[register], result)
         if immediate >= 0x9B0:
             assert self.x(8) == 0x2000000AC

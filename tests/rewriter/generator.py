@@ -6,7 +6,7 @@ BODY = "svc #0"
 """Marks the middle of a function for the emulator."""
 
 
-def _filler(rng, registers):
+def filler(rng, registers):
     a, b, c = (f"x{rng.randrange(registers)}" for _ in range(3))
     v, number = rng.choice([0, 7, 30, 31]), rng.randrange(4096)
     return rng.choice(
@@ -49,7 +49,7 @@ class _Function:
         self.slot = self.base + (8 if self.registers == "x29, x30" else 0)
 
     def _filler(self):
-        return _filler(self.rng, 16 if self.calls else 19)
+        return filler(self.rng, 16 if self.calls else 19)
 
     def _carrying(self, lines):
         """Now and then, with a value in x16 or x17 from one of the lines to a later one."""

@@ -1,4 +1,7 @@
-"""Recipes for every ordinary kind of ELF file. Each program's output ends in "done"."""
+"""Recipes for every ordinary kind of ELF file. Each program's output ends in "done".
+
+A recipe takes the output's path, and any further flags for the compiler.
+"""
 
 import struct
 from pathlib import Path
@@ -13,30 +16,30 @@ LIBDIR = "usr/lib/aarch64-linux-gnu"
 
 
 def _compiled(source, *flags, compiler=None):
-    return lambda output: cross_compile(source, output, *flags, compiler=compiler)
+    return lambda output, *more: cross_compile(source, output, *flags, *more, compiler=compiler)
 
 
 def _then(recipe, change):
-    return lambda output: change(recipe(output)).replace(output)
+    return lambda output, *more: change(recipe(output, *more)).replace(output)
 
 
 def _library(*flags):
     """The whole program as a shared object, which a stub beside it links."""
-    return lambda output: cross_compile(WORK, output, "-shared", "-fPIC", *flags)
+    return _compiled(WORK, "-shared", "-fPIC", *flags)
 
 
 def _static_debian(source, *flags, compiler=None):
     """With Debian 13's libc.a, whose own code is signed."""
 
-    def build(output):
+    def build(output, *more):
         libc = debian.package_files("libc6-dev") / LIBDIR
-        return cross_compile(source, output, *flags, f"-B{libc}", f"-L{libc}", compiler=compiler)
+        return _compiled(source, *flags, f"-B{libc}", f"-L{libc}", compiler=compiler)(output, *more)
 
     return build
 
 
 def _musl(*flags):
-    def build(output):
+    def build(output, *more):
         files = debian.package_files("musl-dev") / "usr"
         libraries = files / "lib/aarch64-linux-musl"
         static = "-static" in flags
@@ -44,7 +47,7 @@ def _musl(*flags):
         loader = [] if static else [f"-Wl,--dynamic-linker={output.parent}/ld-musl"]
         headers = ["-nostdinc", f"-I{files}/include/aarch64-linux-musl"]
         sources = [libraries / "Scrt1.o", libraries / "crti.o", WORK, libraries / "crtn.o"]
-        options = [*headers, "-nostdlib", *libc, "-lgcc", *loader, *flags]
+        options = [*headers, "-nostdlib", *libc, "-lgcc", *loader, *flags, *more]
         return cross_compile(sources, output, *options, compiler="clang")
 
     return build
@@ -93,6 +96,8 @@ PROGRAM_KINDS = {
     "gcc-leaf": _compiled(WORK, _LEAF),
     "clang-leaf": _compiled(WORK, _LEAF, compiler="clang"),
     "gcc-cold": _compiled(WORK, "-freorder-blocks-and-partition"),
+    "gcc-no-frame-pointer": _compiled(WORK, "-Os", "-fomit-frame-pointer"),
+    "clang-outlined": _compiled(THROW, "-Oz", "-moutline", "-flto", _LLD, compiler="clang++"),
     "bti": _compiled(WORK, "-mbranch-protection=standard", "-Wl,-z,force-bti"),
     "no-pie": _compiled(WORK, "-no-pie"),
     "gold": _compiled(THROW, "-fuse-ld=gold"),
@@ -132,6 +137,12 @@ LIBRARY_KINDS = {
     "library-no-notes": _library("-Wl,--build-id=none", "-Wl,--hash-style=both"),
     "library-sectionless": _then(_library(), helpers.sectionless_copy),
 }
+
+
+def command(kind, path):
+    if kind in LIBRARY_KINDS:
+        return ["env", f"LD_PRELOAD={path}", path.with_name("host")]
+    return [path]
 
 
 def library_user(library: Path):

@@ -112,7 +112,7 @@ def test_verify_agrees(program, hardened):
 
 
 @pytest.mark.parametrize("flipped", [1 << 2, 1 << 40, 1 << 48, 1 << 63])
-def test_a_corrupted_slot_fails(program, hardened, flipped):
+def test_a_corrupted_slot_fails_and_names_the_function(program, hardened, flipped, variant):
     machine = Machine(hardened.data)
     for number, (where, slot) in list(enumerate(program.functions))[::4]:
         address = where.start
@@ -121,8 +121,9 @@ def test_a_corrupted_slot_fails(program, hardened, flipped):
         def corrupt(machine, slot=slot):
             machine.store(machine.x(31) + slot, sign(RETURN, ENTRY_SP) ^ flipped)
 
-        with pytest.raises(AuthFailure):
+        with pytest.raises(AuthFailure) as failure:
             machine.call(address, number, corrupt)
+        assert failure.value.site in where or variant == "far"  # There, functions share a stub.
 
 
 def test_every_instruction_unwinds(program, hardened):
@@ -130,14 +131,14 @@ def test_every_instruction_unwinds(program, hardened):
     depths = Counter()
 
     def unwind(machine, start):
-        registers = {number: machine.x(number) for number in (15, 16, 17, 19, 20, 30, 31)}
+        registers = {number: machine.x(number) for number in (15, 16, 17, 19, 20, 29, 30, 31)}
         pc, depth = start, 0
         while pc != RETURN - 1:
             registers = unwinder.step(pc, registers, machine.load)
             pc, depth = registers["pc"] - 1, depth + 1
             assert depth <= 2, hex(start)
         assert registers[31] == ENTRY_SP, hex(start)
-        assert {number: registers[number] for number in (19, 20)} == machine.callee_saved
+        assert all(registers[number] == machine.callee_saved[number] for number in (19, 20))
         depths[depth] += 1
 
     for number, (where, _) in enumerate(program.functions):

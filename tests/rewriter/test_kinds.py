@@ -12,7 +12,7 @@ from kpac_rewrite import Form, Notice, harden_file
 from kpac_rewrite.verify import verify
 from tests.rewriter import helpers, kinds
 from tests.rewriter.helpers import PROGRAMS, VARIANTS, hardened_copy
-from tests.rewriter.kinds import LIBRARY_KINDS, PROGRAM_KINDS
+from tests.rewriter.kinds import LIBRARY_KINDS, PROGRAM_KINDS, command
 from tests.support.guest import PAC_CPU, SIGILL_STATUS, run_batch
 from tests.support.tools import CROSS_COMPILE, require, run_tool
 
@@ -43,12 +43,6 @@ def directory(tmp_path_factory):
 @pytest.fixture(scope="module")
 def hardened(directory):
     return {(k, mode): hardened_copy(directory / k, mode) for k in KINDS for mode in MODES}
-
-
-def command(kind, path):
-    if kind in LIBRARY_KINDS:
-        return ["env", f"LD_PRELOAD={path}", path.with_name("host")]
-    return [path]
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +176,22 @@ def test_a_debian_program_loses_bti_and_runs_on_a_cpu_that_has_it(system_root, t
     commands = {name: f"printf 'b\\na\\n' | ./{name}" for name in (*MODES, *LATER_TOOLS)}
     for result in run_batch(commands, root=system_root, cwd=tmp_path, cpu=PAC_CPU).values():
         assert (result.status, result.text) == (0, "a\nb\n")
+
+
+@pytest.mark.guest
+def test_stubs_that_fill_the_old_tables_space_survive_later_tools(system_root, tmp_path):
+    original = system_root / "usr/bin/bash"
+    harden_file(original, tmp_path / "bash")
+    before, after = (helpers.parse(path.read_bytes()) for path in (original, tmp_path / "bash"))
+    old, front = before.get_section_by_name(".eh_frame"), after.get_section_by_name(".kpac.front")
+    assert front["sh_size"] > 0.9 * old["sh_size"]
+    assert complaints(tmp_path / "bash") - {"No errors"} <= complaints(original)
+    for tool, argv in LATER_TOOLS.items():
+        run_tool(*argv, shutil.copy(tmp_path / "bash", tmp_path / tool))
+        assert not verify((tmp_path / tool).read_bytes()).problems, tool
+    commands = {name: [f"./{name}", "-c", "echo {1..3}"] for name in ("bash", *LATER_TOOLS)}
+    for result in run_batch(commands, root=system_root, cwd=tmp_path).values():
+        assert (result.status, result.text) == (0, "1 2 3\n")
 
 
 @pytest.mark.guest

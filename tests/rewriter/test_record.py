@@ -54,6 +54,13 @@ def test_a_record_is_read_as_documented(name):
 
 
 def test_a_record_is_written_as_documented():
+    with_front = format_2(HEAD=f"01 01 0600 02000000 {PLACES} 0030000000000000 0001000000000000")
+    stored = record.unpack(with_front)
+    assert (stored.add_signing, stored.front, stored.pack()) == (
+        True,
+        range(0x3000, 0x3100),
+        with_front,
+    )
     assert record.unpack(format_2()).pack() == format_2()
 
 
@@ -63,7 +70,7 @@ def test_a_record_is_written_as_documented():
         {"version": 3},
         {"SYSC": "00"},
         {"HEAD": f"09 01 0100 02000000 {PLACES}"},
-        {"HEAD": f"01 01 0200 02000000 {PLACES}"},
+        {"HEAD": f"01 01 0800 02000000 {PLACES}"},
         {"TYPE": CHUNKS["TYPE"].replace("01011100", "01091100")},
         {"TYPE": CHUNKS["TYPE"].replace("01011100", "0101f000")},
     ],

@@ -124,4 +124,5 @@ def test_report_reads_them_as_the_release_did_and_takes_its_report_as_a_baseline
     for then, now in zip(files, today["files"], strict=True):
         assert (then["mode"], then["race_free"]) == (VARIANTS[variant].mode, "race" in variant)
         assert then["sites"]["protected"] > 0
+        assert now["sites"].pop("added") == 0
         assert {name: now[name] for name in fields} == {name: then[name] for name in fields}

@@ -78,4 +78,4 @@ def test_verify_rejects_a_trace_that_leads_into_a_frame(library):
     word = int.from_bytes(hardened[at : at + 4], "little")
     hardened[at : at + 4] = (word + 8).to_bytes(4, "little")
     (problem,) = verify(bytes(hardened)).problems
-    assert "unwinds differently" in problem.text
+    assert "names another place" in problem.text

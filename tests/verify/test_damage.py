@@ -527,6 +527,9 @@ def test_no_working_instruction_of_a_stub_can_be_dropped(subject, mode):
     end = message + s.data[s.offset(message) :].index(b"\n")
     places = [at for at in block[::4] if not message - 4 <= at <= end]
     places = [at for at in places if decode(s.word(at)).mnemonic in working]
+    for tag in (at for at in block[::4] if str(decode(s.word(at))).startswith("movk x14")):
+        first = tag - (4 if decode(s.word(tag - 4)).mnemonic == "sub" else 20)
+        places = [at for at in places if not first <= at < tag]  # A hint for the kernel's log.
     assert len(places) > 10
     for at in places:
         word = s.word(at)

@@ -1,6 +1,6 @@
 // A site's code before and after.
 
-const OPERATIONS = { sign: "sign", auth: "check", strip: "strip", other: "other" };
+const OPERATIONS = { sign: "sign", auth: "check", strip: "strip", other: "other", save: "added sign", reload: "added check" };
 
 /** An instruction's text, and its target if it is PC-relative. */
 function disassemble(sites, word, address) {
@@ -27,7 +27,7 @@ function destination(sites, site, address, { text, target }) {
   const operation = OPERATIONS[report.kinds[sites.kind[owner]]];
   if (text.startsWith("svc") && operation) return `${operation} in the kernel`;
   if (target === undefined) return null;
-  const isStub = target >= sites.stubs[0] && target < sites.stubs[1];
+  const isStub = sites.stubs.some(([start, stop]) => target >= start && target < stop);
   if (operation) return isStub ? `${operation} stub` : `hop to the ${operation} stub`;
   const isLent = [site, site - 1].some((each) =>
     sites.address[each] + 4 === address && report.reasons[sites.reason[each]].code === "lends_hop");

@@ -33,12 +33,13 @@ const prose = (text) => text.split(/(`[^`]+`|(?<!\S)--?[A-Za-z]\S*[^\s,;.)])/)
 
 const GLOSSARY = {
   "function": "One that saves its return address. Others, and the linker's own code, are not counted.",
-  "site": "One instruction that signs the return address (paciasp) or checks it (autiasp).",
+  "site": "One instruction that signs the return address (paciasp) or checks it (autiasp). With added signing, one that stores or reloads it.",
   "stub": "Added code that has the kernel's key sign or check the address.",
   "call": "A patched site. The instructions beside it move by one, to make room for a bl to a stub.",
   "detour": "A patched site. It becomes a b to a stub, which comes back.",
   "svc": "A patched site. It becomes a trap into the kernel, which is far slower.",
-  "missed": "Signed by the compiler, but not safe to patch.",
+  "missed": "Has sites, but is not safe to patch.",
   "unsigned": "Saves its return address and has no site, so there is nothing to patch.",
+  "added": "Built without signing, and protected by --add-signing.",
   "out of scope": "Left out on request, by --scope or --unprotect.",
 };

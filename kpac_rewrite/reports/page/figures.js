@@ -43,6 +43,8 @@ function headline(figures, { planned, scopes, place, outside }) {
       el("dt", {}, "Sites"),
       el("dd", {}, `${number(sites.protected)} of ${number(sites.protected + sites.missed)} in scope ${verb}`, missed),
       el("dt", {}, "Forms"), el("dd", {}, forms),
+      functions.added && [el("dt", {}, "Signing"), el("dd", {},
+        `added to ${plural(functions.added, "function")}, the compiler's in ${number(functions.protected - functions.added)}`)],
       el("dt", {}, "Growth"),
       el("dd", {}, `${signed(size.hardened / size.original - 1)}, to ${number(size.hardened)} bytes`)));
 }

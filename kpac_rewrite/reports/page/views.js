@@ -117,7 +117,7 @@ function fileView(file, list, sites, state) {
     return [view, faint(capital(statusOf(file)), "p"), isLone && gateBox(), attention([...fileItems(file), ...general])];
   }
   view.push(
-    faint(`${capital(statusOf(file))}; mode ${file.mode}${file.race_free ? ", race-free" : ""}`, "p"),
+    faint(`${capital(statusOf(file))}; mode ${file.mode}${file.race_free ? ", race-free" : ""}${file.add_signing ? ", signing added" : ""}`, "p"),
     isLone && gateBox(),
     file.status === "planned" && planBox("The file is not hardened yet, so nothing in it is protected now."),
     headline(file, { planned: file.isPlan, scopes: [file.scope], place: filePlace(file) }),
@@ -127,6 +127,7 @@ function fileView(file, list, sites, state) {
   list.state.forEach((each, row) => byState[each].push(row));
   const filters = {
     ...stateFilters((row) => stateOf(list, row), file.isPlan),
+    added: ["With added signing", (row) => list.added[row]],
     detour: ["With a detour", (row) => sites.counts[1][row]],
     svc: ["With svc", (row) => sites.counts[2][row]],
   };

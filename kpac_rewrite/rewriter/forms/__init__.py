@@ -6,10 +6,10 @@ import numpy as np
 
 from ...coverage import Form, Reason
 from ..plan import NO_HOP, Plan, Subject
-from . import call, detour, guard, hop, mask, svc
+from . import added, call, detour, guard, hop, mask, svc
 from .interface import Emitter, SiteForm
 
-SITE_FORMS: tuple[SiteForm, ...] = (call, detour, svc, mask)
+SITE_FORMS: tuple[SiteForm, ...] = (added, call, detour, svc, mask)
 """In order of preference."""
 EMITTERS: tuple[Emitter, ...] = (*SITE_FORMS, hop, guard)
 """In the order in which their edits apply. The last two add to the others' forms."""

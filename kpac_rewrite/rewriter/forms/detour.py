@@ -1,6 +1,6 @@
 """The detour: one b to a stub that works in registers, and branches back.
 
-Where a ret follows an autiasp the stub returns instead, so that all such sites can share it. A stub
+Where a ret follows an autiasp the stub returns instead, so that a function needs only one. A stub
 has the unwind rules of its site; site_rules.py looks after that. In cached mode a stub is lean if
 it can be: it saves nothing, and works in x16 and x17.
 """
@@ -27,8 +27,7 @@ class _Roles(NamedTuple):
     own: Mapping[int, str]
     """By the site's instruction."""
     returning: str
-    traced: str
-    traced_returning: str
+    shared_returning: str
 
 
 _SAVING = _Roles(
@@ -38,11 +37,11 @@ _SAVING = _Roles(
         opcodes.XPACLRI: "strip_detour",
         opcodes.AUTIA1716: "strip_x17_detour",
     },
-    *("auth_return", "auth_traced_detour", "auth_traced_return"),
+    *("auth_return", "auth_shared_return"),
 )
 _LEAN = _Roles(
     {opcodes.PACIASP: "sign_lean", opcodes.AUTIASP: "auth_lean"},
-    *("auth_lean_return", "auth_traced_lean", "auth_traced_lean_return"),
+    *("auth_lean_return", "auth_lean_shared_return"),
 )
 
 
@@ -74,29 +73,24 @@ def make_lean(plan: Plan, framed: Ints) -> Plan:
 
 
 def stubs(plan: Plan) -> Iterator[Demand]:
+    ours = (plan.form == FORM) & ~plan.sites.added
     for roles, lean in ((_LEAN, True), (_SAVING, False)):
-        yield from _stubs(plan, np.flatnonzero((plan.form == FORM) & (plan.lean == lean)), roles)
+        yield from _stubs(plan, np.flatnonzero(ours & (plan.lean == lean)), roles)
 
 
 def _stubs(plan: Plan, at: Ints, roles: _Roles) -> Iterator[Demand]:
     address, returns = plan.subject.binary.code.address, plan.subject.returns[at]
     back = address(np.where(plan.hop_back[at] >= 0, plan.hop_back[at], plan.sites.position[at] + 1))
-    prologue = np.full(len(at), -1) if plan.prologue is None else plan.prologue[at]
-    traced = (prologue >= 0) & (plan.hop_out[at] < 0)  # A stub behind a hop is shared.
-
-    chosen = returns & ~traced
-    yield Demand.shared(roles.returning, at[chosen], plan.stub_key[at[chosen]])
+    trace = address(plan.trace[at])
+    shared = returns & ((plan.hop_out[at] >= 0) | plan.shares_returns)
+    yield Demand.shared(roles.shared_returning, at[shared], plan.stub_key[at[shared]])
     for word, role in roles.own.items():
-        chosen = ~returns & ~traced & (plan.sites.word[at] == word)
-        yield Demand.each(role, at[chosen], back=back[chosen])
-    chosen = returns & traced
-    named = address(prologue[chosen])
-    yield Demand.shared(roles.traced_returning, at[chosen], named, prologue=named)
-    chosen = ~returns & traced
-    named = address(prologue[chosen])
-    yield Demand.each(roles.traced, at[chosen], back=back[chosen], prologue=named)
+        chosen = ~returns & (plan.sites.word[at] == word)
+        yield Demand.each(role, at[chosen], back=back[chosen], trace=trace[chosen])
+    chosen = returns & ~shared
+    yield Demand.shared(roles.returning, at[chosen], trace[chosen], trace=trace[chosen])
 
 
 def edits(plan: Plan, addresses: Addresses) -> Iterator[Edit]:
-    at, code = np.flatnonzero(plan.form == FORM), plan.subject.binary.code
+    at, code = np.flatnonzero((plan.form == FORM) & ~plan.sites.added), plan.subject.binary.code
     yield branches(code, opcodes.B, plan.sites.position[at], addresses.target[at])

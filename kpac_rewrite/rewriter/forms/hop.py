@@ -52,7 +52,7 @@ def bring_in_reach(plan: Plan, block: range) -> Plan:
     served = np.abs(hops[rank] - position[sharing]) < _REACH // 4
     hop_out[sharing[served]] = hops[rank[served]]
 
-    alone = np.flatnonzero(far & plan.own_stub & ~strips)
+    alone = np.flatnonzero(far & plan.own_stub & ~strips & ~plan.sites.added)
     spare = hops[len(wanted) :]
     alone = alone[_first_come(position[alone], spare)]
     hop_out[alone], hop_back[alone] = spare[: 2 * len(alone)].reshape(-1, 2).T

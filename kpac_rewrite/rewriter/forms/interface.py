@@ -24,6 +24,8 @@ class Demand(NamedTuple):
     sites: Ints
     instance: Ints
     """The indices of the sites that branch to these stubs, and for each of them to which."""
+    displaces: bool = False
+    """These stubs run the store or load of x30 that stood at their site."""
 
     @classmethod
     def each(cls, role: str, sites: Ints, **holes: Ints) -> Demand:

@@ -22,9 +22,11 @@ __attribute__((noinline)) static void descend(int depth)
 		descend(depth - 1);
 }
 
+static void (*volatile stray_write)(long *) = [](long *frame) { frame[1] += 4; };
+
 __attribute__((noinline)) static void corrupt()
 {
-	static_cast<volatile long *>(__builtin_frame_address(0))[1] += 4;
+	stray_write(static_cast<long *>(__builtin_frame_address(0)));
 	Announce announce{-1};
 	std::fflush(stdout);
 }

@@ -84,10 +84,18 @@ KEEP static long caller_is_plain(void)
 	return fibonacci(2) && (unsigned long)__builtin_return_address(0) >> 48 == 0;
 }
 
+/* A function that read its own slot would get no added signing. */
+static void bump(long *frame)
+{
+	frame[1] += 4;
+}
+
+static void (*volatile stray_write)(long *) = bump;
+
 KEEP static void corrupt(void)
 {
 	fibonacci(3);
-	((volatile long *)__builtin_frame_address(0))[1] += 4;
+	stray_write(__builtin_frame_address(0));
 	fibonacci(per_thread);
 	per_thread++;
 }
