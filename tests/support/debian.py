@@ -1,4 +1,4 @@
-"""Debian 13 for arm64, which is built with return-address signing throughout.
+"""Debian 13 for arm64, which is built with return-address signing throughout; and 12, without.
 
 Packages come from the host's own apt mirror, or from $KPAC_DEBIAN_MIRROR, through a private
 apt state that needs no root. Everything returned lies in the cache: treat it as read-only.
@@ -17,7 +17,7 @@ from pathlib import Path
 from kpac_rewrite.vm.host import cache_dir, digest, locked, make_once
 from tests.support.tools import missing, run_tool
 
-SUITE = "trixie"
+SUITE, UNSIGNED_SUITE = "trixie", "bookworm"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 SHELL_PACKAGES = ("bash", "coreutils", "dash", "grep", "sed")
@@ -58,9 +58,10 @@ def shell_root():
     return debian_root(*SHELL_PACKAGES)
 
 
-def system_root():
+def system_root(suite=SUITE):
     """More than 700 ELF files: interpreters, servers, compressors, git and gdb."""
-    return debian_root(*SYSTEM_PACKAGES)
+    python = "3.11" if suite == UNSIGNED_SUITE else "3.13"
+    return debian_root(*(name.replace("3.13", python) for name in SYSTEM_PACKAGES), suite=suite)
 
 
 def chromium_root():
@@ -74,11 +75,11 @@ def download_deb(package, suite=SUITE):
     return make_once(link, lambda to: os.link(_download([package], suite)[0], to))
 
 
-def package_files(package):
+def package_files(package, suite=SUITE):
     """One package unpacked, without its dependencies."""
     return make_once(
-        cache_dir(SUITE, "packages") / package,
-        lambda to: run_tool("dpkg-deb", "--extract", download_deb(package), to),
+        cache_dir(suite, "packages") / package,
+        lambda to: run_tool("dpkg-deb", "--extract", download_deb(package, suite), to),
     )
 
 
@@ -86,6 +87,10 @@ def package_contents(packages, suite=SUITE):
     """{package: the paths of its regular files, relative to the root}."""
 
     def files(deb):
+        if "md5sums" not in run_tool("dpkg-deb", "--info", deb):  # Which is quicker to read.
+            return re.findall(
+                r"^-.* \./(.*)$", run_tool("dpkg-deb", "--contents", deb), re.MULTILINE
+            )
         sums = run_tool("dpkg-deb", "--info", deb, "md5sums")
         return [line.split(maxsplit=1)[1] for line in sums.splitlines()]
 

@@ -29,7 +29,13 @@ __attribute__((noipa)) static void round_trip(void)
 #ifdef NOTHING_SPARE
 	asm volatile("cmp x16, x17");
 #endif
+#ifdef FRAME
+	char buffer[FRAME];
+
+	nothing(buffer);
+#else
 	nothing(NULL);
+#endif
 	asm volatile("");
 }
 

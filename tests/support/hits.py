@@ -4,11 +4,20 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from kpac_rewrite import Reason, harden_file
+from kpac_rewrite import Form, Options, Reason, harden_file
 from tests.support.guest import run_batch
 from tests.support.tools import cross_compile
 
-STUBS = {"lean": ((), Reason.NONE), "saving": (("-DNOTHING_SPARE",), Reason.NO_SPARE_REGISTERS)}
+_ADDED = Options(add_signing=True, unprotect=("*",), protect=("round_trip",))
+_UNSIGNED = "-mbranch-protection=none"
+STUBS = {
+    "lean": ((), Options(), Reason.NONE),
+    "saving": (("-DNOTHING_SPARE",), Options(), Reason.NO_SPARE_REGISTERS),
+    "added": ((_UNSIGNED,), _ADDED, Reason.NONE),
+    "added in a frame": ((_UNSIGNED, "-DFRAME=600"), _ADDED, Reason.NONE),
+    "added in a frame over 4 KiB": ((_UNSIGNED, "-DFRAME=6000"), _ADDED, Reason.NONE),
+    "added, saving": ((_UNSIGNED, "-DNOTHING_SPARE"), _ADDED, Reason.NO_SPARE_REGISTERS),
+}
 _NOISE = 2  # The clock is coarse.
 
 
@@ -20,14 +29,16 @@ class Costs(NamedTuple):
     key_page: float
 
 
-def request_costs(append=""):
+def request_costs(stubs=STUBS, append=""):
     """{kind of stub: Costs}"""
     with tempfile.TemporaryDirectory() as scratch:
         commands = {}
-        for stub, (flags, reason) in STUBS.items():
+        for stub in stubs:
+            flags, options, reason = STUBS[stub]
             original = cross_compile(Path(__file__).with_name("hit.c"), Path(scratch, stub), *flags)
-            coverage = harden_file(original, f"{original}.hardened")
-            if coverage.sites["reason"].tolist() != [reason] * 2:
+            coverage = harden_file(original, f"{original}.hardened", options)
+            patched = coverage.sites[coverage.sites["form"] != Form.SKIPPED]
+            if patched["reason"].tolist() != [reason] * 2:
                 raise RuntimeError(f"hit.c did not get two {stub} stubs")
             commands[stub, "original"] = [original]
             commands[stub, "hit"] = [f"{original}.hardened"]
@@ -41,9 +52,10 @@ def request_costs(append=""):
         first = _commonest(hits)
         second = _commonest({cost: count for cost, count in hits.items() if cost > first + _NOISE})
         base = _commonest(plain)
-        return Costs(*((cost - base) / 2 + 1 for cost in (first, second, _commonest(misses))))
+        nop = not STUBS[stub][1].add_signing  # Which the original runs at a compiler's site.
+        return Costs(*((cost - base) / 2 + nop for cost in (first, second, _commonest(misses))))
 
-    return {stub: costs(stub) for stub in STUBS}
+    return {stub: costs(stub) for stub in stubs}
 
 
 def _histogram(result):

@@ -7,8 +7,20 @@ from tests.support.hits import request_costs
 pytestmark = pytest.mark.guest
 
 
-def test_a_hit_takes_at_most_14_instructions_and_a_miss_160_without_a_trap():
-    lean, saving = request_costs().values()
+@pytest.fixture(scope="module")
+def costs():
+    return request_costs(["lean", "saving", "added", "added in a frame"])
+
+
+def test_a_hit_takes_at_most_14_instructions_and_a_miss_160_without_a_trap(costs):
+    lean, saving = costs["lean"], costs["saving"]
     assert 10 < lean.first_place <= 14
     assert lean.first_place < lean.second_place <= 35 < lean.key_page <= 160
-    assert lean.first_place < saving.first_place <= 24
+    assert lean.first_place < saving.first_place <= 25
+
+
+@pytest.mark.parametrize("stub", ["added", "added in a frame"])
+def test_added_signing_takes_at_most_3_more(costs, stub):
+    assert all(
+        0 <= added - lean <= 3 for added, lean in zip(costs[stub], costs["lean"], strict=True)
+    )

@@ -13,10 +13,8 @@ from tests.support.guest import TREE_CHECKS
 from tests.support.tools import run_tool
 from tests.support.trees import KPAC_REWRITE, hardened_tree
 from tests.system.builds import VARIANTS, flags, machine, variants
-from tests.system.workloads import assert_same, original_results, run_work
+from tests.system.workloads import LONG, QUICK, assert_same, original_results, run_work
 
-QUICK = ("bash", "coreutils", "perl", "sqlite3", "lua", "jq", "xz", "zstd", "memcached")
-LONG = ("openssl", "git", "ripgrep", "gdb", "nginx", "cpython")
 CORE_FILES = ("ld-linux-aarch64.so.1", "libc.so.6", "libgcc_s.so.1", "libstdc++.so.6")
 
 

@@ -15,7 +15,7 @@ EXPECTED = {
 }
 
 
-def build_unwind(target):
+def build_unwind(target, *flags):
     # The linker gives PLT entries no unwind tables, so even the original's trace would stop there.
     options = ("-mbranch-protection=standard", "-fno-plt", "-pthread")
-    return cross_compile(PROGRAMS / "unwind.cc", target, *options)
+    return cross_compile(PROGRAMS / "unwind.cc", target, *options, *flags)

@@ -8,6 +8,9 @@ from tests.support import debian
 from tests.support.guest import run_batch
 
 SCRIPTS = Path(__file__).with_name("work")
+QUICK = ("bash", "coreutils", "perl", "sqlite3", "lua", "jq", "xz", "zstd", "memcached")
+LONG = ("openssl", "git", "ripgrep", "gdb", "nginx", "cpython")
+WORKLOADS = (*QUICK, *LONG)
 
 
 def run_work(root, names, *, path=None, **machine):
@@ -23,8 +26,8 @@ def run_work(root, names, *, path=None, **machine):
 
 
 @functools.cache
-def original_results(names):
-    return run_work(debian.system_root(), names, service_cores=0)
+def original_results(names, suite=debian.SUITE):
+    return run_work(debian.system_root(suite), names, service_cores=0)
 
 
 def assert_same(hardened, original, checks):

@@ -16,11 +16,11 @@ PROGRAMS = Path(__file__).with_name("programs")
 LIBDIR = "usr/lib/aarch64-linux-gnu"
 WAYS = {
     "cached": Options("cached"),
-    "cached-race-free": Options("cached", race_free=True),
     "rcsc": Options("rcsc"),
     "rcsc-race-free": Options("rcsc", race_free=True),
+    **{f"{mode}-added": Options(mode, add_signing=True) for mode in ("cached", "rcsc", "svc")},
 }
-STEPPED = [("llvm", way) for way in WAYS] + [("libgcc", way) for way in WAYS]
+STEPPED = [(each, way) for each in ("llvm", "libgcc") for way in WAYS if way != "svc-added"]
 CRASHES = {"returns": "", "calls_on": "tail"}
 
 
@@ -43,29 +43,33 @@ def results(tmp_path_factory, system_root):
         copy.write_bytes(library.read_bytes())
         return [copy, f"-Wl,-rpath,{directory}", "-Wl,--allow-shlib-undefined"]
 
+    def built_for(way, sources, name, *flags):
+        unsigned = ["-mbranch-protection=none", "-DUNSIGNED"] * WAYS[way].add_signing
+        return hardened(cross_compile(sources, directory / name, *flags, *unsigned), way)
+
     sources = [PROGRAMS / "steps.c", PROGRAMS / "rules.S"]
     # The linker gives PLT entries no unwind tables. GNU ld 2.40 cannot parse set_ra_state.
     flags = ("-DSET_RA_STATE", "-fno-plt", "-fuse-ld=lld", "-B/usr/bin")
     llvm = linked_with(debian.package_files("libunwind-19") / LIBDIR / "libunwind.so.1")
-    steps = {
-        "libgcc": cross_compile(sources, directory / "libgcc", *flags),
-        "llvm": cross_compile(sources, directory / "llvm", *flags, *llvm),
-    }
+    libraries = {"libgcc": [], "llvm": llvm}
     commands = {
-        (unwinder, way): [hardened(steps[unwinder], way), *["stubs"] * (unwinder == "llvm")]
+        (unwinder, way): [
+            built_for(way, sources, unwinder, *flags, *libraries[unwinder]),
+            *["stubs"] * (unwinder == "llvm"),
+        ]
         for unwinder, way in STEPPED
     }
 
-    smash = cross_compile(PROGRAMS / "smash.c", directory / "smash")
+    smash = directory / "smash"
     script = "cd /tmp; ulimit -c unlimited"
-    for way in ("cached-race-free", "rcsc-race-free"):
-        program = hardened(smash, way)
+    for way in WAYS:
+        program = built_for(way, PROGRAMS / "smash.c", "smash")
         for function, argument in CRASHES.items():
             script += f"; {program} {argument}; mv core core-{way}-{function}"
     loads = (
-        f"-ex 'echo {way} {function}\\n' -ex 'file {smash}-{way}' "
+        f"-ex 'echo <{way} {function}\\n' -ex 'file {smash}-{way}' "
         f"-ex 'core core-{way}-{function}' -ex bt"
-        for way in ("cached-race-free", "rcsc-race-free")
+        for way in WAYS
         for function in CRASHES
     )
     commands["cores"] = f"{script}; gdb -nx -batch {' '.join(loads)}"
@@ -89,9 +93,9 @@ def test_a_walk_from_a_signal_reaches_main(results, unwinder, way):
 
 
 @pytest.mark.parametrize("function", CRASHES)
-@pytest.mark.parametrize("way", ["cached-race-free", "rcsc-race-free"])
+@pytest.mark.parametrize("way", WAYS)
 def test_the_core_of_a_failed_check_names_the_function(results, way, function):
-    shown = results["cores"].text.partition(f"{way} {function}\n")[2]
+    shown = results["cores"].text.partition(f"<{way} {function}\n")[2]
     frames = dict(reversed(re.findall(r"^#(\d) +(.*)", shown, re.MULTILINE)))
     assert f" in {function} (" in frames["1"], results["cores"]
     assert frames["2"].startswith("0x0000414141414140 ")

@@ -38,7 +38,8 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *found)
 
 static int moves_sp(uint32_t word)
 {
-	return (word & 0xfe8003e0) == 0xa88003e0;	/* ldp or stp on SP, with write-back */
+	return (word & 0xfe8003e0) == 0xa88003e0 ||	/* ldp or stp on SP, with write-back */
+	       (word & 0xffa007e0) == 0xf80007e0;	/* ldr or str likewise */
 }
 
 static void walk(int signal, siginfo_t *info, void *context)
@@ -66,11 +67,35 @@ FRAME static void ends_in_a_tail_call(void)
 	leaf();
 }
 
+#ifdef UNSIGNED
+/* Added signing has other stubs where the frame is there already, or is large. */
+#define WITH_BUFFER(name, size) \
+	FRAME __attribute__((optimize("stack-protector-all"))) static void name(action *call) \
+	{ \
+		volatile char buffer[size]; \
+		call(); \
+		buffer[0] = 0; \
+	}
+
+WITH_BUFFER(in_a_frame, 16)
+WITH_BUFFER(in_a_large_frame, 5000)
+
+FRAME static void nothing_spare(action *call)
+{
+	asm volatile("cmp x16, x17");
+	call();
+	asm volatile("");
+}
+#endif
+
 FRAME static void calls(void)
 {
 	static caller *const callers[] = {
 		cfa_in_x0, cfa_in_x8, cfa_in_x14, cfa_in_x15, cfa_in_x16, cfa_in_x17, kept_in_x17,
 		cfa_by_expression, signs_in_a_frame, sets_state,
+#ifdef UNSIGNED
+		in_a_frame, in_a_large_frame, nothing_spare,
+#endif
 	};
 	int first = only_stubs;	/* LLVM's libunwind aborts on any CFA in x0. */
 

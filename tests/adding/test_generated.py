@@ -1,0 +1,133 @@
+"""Generated frames do the same before and after signing is added, at every instruction."""
+
+import functools
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from kpac_rewrite import Form, Options, Reason, harden
+from kpac_rewrite.verify import verify
+from tests.adding.generator import FEATURES, generate
+from tests.rewriter.emulator import ENTRY_SP, RETURN, AuthFailure, Machine, sign
+from tests.rewriter.helpers import outcomes, parse, sectionless_copy, symbols
+from tests.rewriter.unwinder import Unwinder
+from tests.support.tools import cross_compile
+
+VARIANTS = [("cached", True), ("rcsc", True), ("svc", True), ("cached", False)]
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    @functools.cache
+    def build(mode, described):
+        source = tmp_path_factory.mktemp("generated") / "functions.s"
+        text, functions = generate(seed=12, count=120, with_rules=described)
+        source.write_text(text)
+        path = cross_compile(source, source.with_suffix(""), "-nostdlib", "-static")
+        addresses = symbols(path.read_bytes())
+        original = (path if described else sectionless_copy(path)).read_bytes()
+        data, coverage = harden(original, Options(mode, add_signing=True))
+        places = [(addresses[function.name], function) for function in functions]
+        return SimpleNamespace(original=original, data=data, coverage=coverage, functions=places)
+
+    return build
+
+
+@pytest.fixture(
+    scope="module", params=VARIANTS, ids=lambda v: f"{v[0]}-{'fdes' if v[1] else 'bare'}"
+)
+def program(request, build):
+    return build(*request.param)
+
+
+def test_every_function_is_protected(program):
+    coverage, functions = program.coverage, program.functions
+    assert min(sum(name in f.features for _, f in functions) for name in FEATURES) > 20
+    assert coverage.missed == coverage.unsigned_functions == 0
+    assert coverage.added == coverage.count(Form.DETOUR) > 2.3 * len(functions)
+    if coverage.mode == "cached":
+        reasons = Counter(coverage.sites["reason"].tolist())
+        stubs = (Reason.NONE, Reason.NO_SPARE_REGISTERS, Reason.FRAMED)
+        assert min(reasons[reason] for reason in stubs) > 10
+
+
+def observe(machine, where, function, seed, spare):
+    """The state in the body, if that is reached, without the slot; the slot; and the last state."""
+    seen = [None, None]
+
+    def in_body(machine):
+        registers, stack, scratch = machine.state()
+        at = ENTRY_SP + function.slot - machine.x(31)
+        stack[at : at + 8] = bytes(8)
+        seen[:] = (registers, stack, scratch), machine.load(ENTRY_SP + function.slot)
+
+    final = machine.call(where.start, seed, in_body)
+    for registers, _, _ in filter(None, (seen[0], final)) if spare else ():
+        del registers[16:18]  # Whatever they carried has gone into x18.
+    return *seen, final
+
+
+def test_registers_flags_and_stack_are_unchanged(program):
+    before, after, framed = Machine(program.original), Machine(program.data), 0
+    for number, (where, function) in enumerate(program.functions):
+        sites = set(outcomes(program.coverage, where))
+        spare = program.coverage.mode == "cached" and sites & {"save detour", "reload detour"}
+        if number % 3 == 0:
+            after.forget()
+        for seed in range(3 * number, 3 * number + 3):
+            body, plain, final = observe(before, where, function, seed, spare)
+            expected = (body, plain and sign(RETURN, ENTRY_SP), final)
+            found = observe(after, where, function, seed, spare)
+            assert found == expected, function.name
+            framed += plain == RETURN
+    assert 2 * len(program.functions) < framed < 3 * len(program.functions)
+    assert (after.answers > 100) == (program.coverage.mode == "rcsc")
+    assert (after.computed > 20) == (program.coverage.mode == "cached")
+
+
+def test_verify_agrees(program):
+    assert not verify(bytes(program.data), program.original).problems
+
+
+@pytest.mark.parametrize(
+    "forged", [RETURN, sign(RETURN, ENTRY_SP) ^ 4, sign(RETURN, ENTRY_SP - 16)]
+)
+def test_a_corrupted_slot_fails_and_names_the_function(program, forged):
+    machine = Machine(program.data)
+    for number, (where, function) in enumerate(program.functions):
+        if "shrink_wrapped" not in function.features and number % 2:
+            machine.call(where.start, number, lambda machine: None)  # The cache is warm.
+
+            def corrupt(machine, slot=ENTRY_SP + function.slot):
+                machine.store(slot, forged)
+
+            with pytest.raises(AuthFailure) as failure:
+                machine.call(where.start, number, corrupt)
+            assert failure.value.site in where
+
+
+@pytest.mark.parametrize("mode", ["cached", "rcsc", "svc"])
+def test_every_instruction_unwinds_and_the_slot_is_never_plain(build, mode):
+    program = build(mode, True)
+    unwinder, machine, depths = Unwinder(program.data), Machine(program.data), Counter()
+    block = parse(program.data).get_section_by_name(".kpac.text")
+    stubs = range(block["sh_addr"], block["sh_addr"] + block["sh_size"])
+
+    def look(machine, start):
+        registers = {number: machine.x(number) for number in (15, 16, 17, 19, 20, 29, 30, 31)}
+        pc, depth = start, 0
+        while pc != RETURN - 1:
+            registers = unwinder.step(pc, registers, machine.load)
+            pc, depth = registers["pc"] - 1, depth + 1
+            assert depth <= 2, hex(start)
+        assert registers[31] == ENTRY_SP, hex(start)
+        assert {n: registers[n] for n in machine.callee_saved} == machine.callee_saved, hex(start)
+        depths[depth, start in stubs] += 1
+        assert machine.load(ENTRY_SP + function.slot) != RETURN, hex(start)
+
+    for number, (where, function) in enumerate(program.functions):  # noqa: B007
+        if number % 2:
+            machine.forget()
+        machine.call(where.start, number, lambda machine: None, look)
+    assert min(depths[1, True], depths[2, True]) > 1000
