@@ -1,4 +1,4 @@
-"""The cases of the wide test, read from a suite's list. trixie.txt describes the format."""
+"""The cases of the wide test, read from a suite's list. The lists describe their format."""
 
 import configparser
 import re
@@ -39,6 +39,10 @@ def exclusions(suite):
     return [f"--exclude={path}" for path in _section(suite, "refused")]
 
 
+def hardening_flags(suite):
+    return _section(suite, "flags")
+
+
 def with_installed_tests(suite, cases, root, contents):
     """Replace each case that has no command by the tests that its package installs.
 
@@ -60,6 +64,18 @@ def with_installed_tests(suite, cases, root, contents):
 
 
 def _section(suite, name):
+    """A list may take another's lines, and change them."""
+    lines = _own_section(suite, name)
+    for base in _own_section(suite, "from"):
+        text = "\n".join(_section(base, name))
+        for old, new in map(str.split, _own_section(suite, "replaced")):
+            text = text.replace(old, new)
+        absent = _own_section(suite, "absent")
+        lines += [line for line in text.splitlines() if re.split("[ ,:]", line)[0] not in absent]
+    return lines
+
+
+def _own_section(suite, name):
     text = (HERE / f"{suite}.txt").read_text().partition(f"\n[{name}]\n")[2].partition("\n[")[0]
     return [line for line in text.splitlines() if line and not line.startswith("#")]
 

@@ -13,7 +13,7 @@ from tests.support import debian
 from tests.support.guest import GuestError, run_guest
 from tests.support.tools import REPOSITORY, run_tool
 from tests.support.trees import KPAC_REWRITE, source_version, tool_version
-from tests.wide.cases import RUNTIMES, exclusions
+from tests.wide.cases import RUNTIMES, exclusions, hardening_flags
 
 _COMPILED = (".cc", ".go", ".java", ".ml", ".rs", ".sh")
 _LIBRARIES = "usr/lib/aarch64-linux-gnu"
@@ -46,7 +46,7 @@ def original(suite, packages):
 def hardened(suite, tree, flags):
     """Its identity is that of the output, so results outlive edits that do not change that."""
 
-    flags = [*flags, *exclusions(suite)]
+    flags = [*flags, *hardening_flags(suite), *exclusions(suite)]
 
     def make(directory):
         directory.mkdir()
@@ -104,13 +104,15 @@ def protected_sites(tree, package, paths):
 
 
 def _built(suite, root, sources):
+    protection = "none" if "--add-signing" in hardening_flags(suite) else "standard"
+
     def build(target):
         target.mkdir()
         # Go would first compile its standard library, which is too slow in the guest.
         go = {"GOOS": "linux", "GOARCH": "arm64", "CGO_ENABLED": "1", "CC": CROSS_GCC}
-        go |= {"CGO_CFLAGS": "-O2 -mbranch-protection=pac-ret"}
+        go |= {"CGO_CFLAGS": f"-O2 -mbranch-protection={protection}"}
         run_tool("go", "build", "-o", target, RUNTIMES / "goroutines.go", env=os.environ | go)
-        command = ["bash", "-e", RUNTIMES / "build.sh", target]
+        command = ["bash", "-e", RUNTIMES / "build.sh", target, protection]
         result = run_guest(command, root=root, shares=[RUNTIMES, target], smp=1, timeout=7200)
         if result.status:
             raise GuestError(f"runtimes/build.sh failed: {result}")

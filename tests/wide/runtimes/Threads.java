@@ -15,6 +15,15 @@ public class Threads {
         }
     }
 
+    /** Virtual threads came with Java 21. */
+    static Thread start(Runnable work, boolean virtual) throws Exception {
+        if (virtual && Runtime.version().feature() >= 21)
+            return (Thread) Thread.class.getMethod("startVirtualThread", Runnable.class).invoke(null, work);
+        var thread = new Thread(work);
+        thread.start();
+        return thread;
+    }
+
     public static void main(String[] arguments) throws Exception {
         long sum = 0;
         for (int i = 0; i < 200_000; i++)
@@ -38,7 +47,7 @@ public class Threads {
             }
         };
         for (int i = 0; i < 4; i++)
-            threads.add((i % 2 == 0 ? Thread.ofVirtual() : Thread.ofPlatform()).start(work));
+            threads.add(start(work, i % 2 == 0));
         System.gc();
         for (Thread thread : threads)
             thread.join();
