@@ -45,7 +45,7 @@ test-wide: kernel ## Compare hundreds of Debian's packages before and after hard
 test-kernels: setup ## Build and test every kernel configuration
 	$(BIN)/pytest -m kernels $(ARGS)
 
-demo: ## Stop an attack, then run Debian's bash hardened
+demo: ## Stop attacks, then run Debian's bash hardened
 	@scripts/setup demo
 	@examples/demo/run
 

@@ -65,7 +65,7 @@ def boot(setup, modes):
 
 
 def request_costs(setup):
-    costs = hits.request_costs(setup.append)
+    costs = hits.request_costs(append=setup.append)
     rows = [[stub, *(f"{cost:g}" for cost in each)] for stub, each in costs.items()]
     header = ["Stub", "First place", "Second place", "Key page"]
     tables.show("Instructions per request in cached mode (counted)", header, rows)

@@ -36,7 +36,9 @@ CASES = {
     "libllvm": debian.libllvm,
     "chromium": debian.chromium,
     "tree": debian.system_root,
+    "unsigned-tree": lambda: debian.system_root(debian.UNSIGNED_SUITE),
 }
+FLAGS = {"unsigned-tree": ["--add-signing"]}
 
 
 class Cost(NamedTuple):
@@ -64,7 +66,9 @@ def measure(argv: list[str | Path], output: Path, runs: int) -> Cost:
 def row(name: str, mode: str, runs: int, scratch: Path) -> str:
     source, output = CASES[name](), scratch / name
     tool: list[str | Path] = [sys.executable, "-m", "kpac_rewrite"]
-    ours = measure([*tool, source, "-o", output, "--mode", mode], output, runs)
+    ours = measure(
+        [*tool, source, "-o", output, "--mode", mode, *FLAGS.get(name, ())], output, runs
+    )
     report = subprocess.check_output([*tool, "report", output, "--format", "json"])
     totals = json.loads(report)["totals"]
     sites, size = totals["sites"], totals["size"]

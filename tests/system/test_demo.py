@@ -17,7 +17,7 @@ def test_the_demo(monkeypatch):
     require(QEMU, CROSS_GCC)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     output = run_tool(REPOSITORY / "examples/demo/run", timeout=3600)
-    assert output.count("HIJACKED") == 1
+    assert output.count("HIJACKED") == output.count("[exit status 132]") == 2
     assert '"auth_failures": 1' in output
     assert "found 46 primes" in output
     # How many of bash's requests the service core takes depends on how often the host runs it.
