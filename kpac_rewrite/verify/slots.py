@@ -27,6 +27,7 @@ from .walks import Walk
 _SP, _NONE = 31, -1
 _FAR = 1 << 40
 _MOV_FROM_X29 = 0xAA1D03E0
+_PLT_PUSH = 0xA9BF7BF0  # The linker's stp x16, x30, [sp, #-16]!, which only a br leads to.
 _FOLLOWED_WORDS = 4
 _LONGEST_EPILOGUE = 16
 _ADDRESS = re.compile(r"\[(sp|x\d+)(?:, (#-?\w+))?\]!?$")
@@ -81,6 +82,7 @@ def _uses(words: Words) -> Ints:
 
 def _may_move_x30(words: Words) -> Bools:
     found: Bools = (words >> 5 & 31 == _SP) & ((words & 31 == 30) | (words >> 10 & 31 == 30))
+    found &= words != _PLT_PUSH
     return found
 
 
