@@ -5,7 +5,6 @@
 #include <linux/perf_event.h>
 #include <stdarg.h>
 #include <stddef.h>
-#include <sys/auxv.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -297,11 +296,11 @@ static u64 sampled_caller(u64 address)
 
 TEST(perf_strips_the_signature_in_a_hardened_program)
 {
-	u64 high = POINTER | 1UL << 48;
+	u64 code = (u64)fail_v1, high = code | 1UL << 56;
 
-	/* With 52-bit addresses, another program may have code there. Real PAC strips it anyway. */
-	CHECK(sampled_caller(high) == high || (getauxval(AT_HWCAP) & HWCAP_PACA));
+	/* Other programs' addresses are left to Linux, which strips only below the top byte. */
+	CHECK(sampled_caller(high) == high);
 	svc_sign(POINTER, MODIFIER);
-	CHECK(sampled_caller(POINTER | ~KPAC_ADDRESS_MASK) == POINTER);
-	CHECK(!IN_CHILD(CHECK(sampled_caller(high) == POINTER)));
+	CHECK(sampled_caller(code | ~KPAC_ADDRESS_MASK) == code);
+	CHECK(!IN_CHILD(CHECK(sampled_caller(high) == code)));
 }
