@@ -43,7 +43,8 @@ class Outcomes(unittest.TextTestResult):
         print("skipped", test.id())
 
 
-sys.modules["test.test_ctypes.test_find"] = types.ModuleType("empty")  # It needs a C compiler.
+for name in ("test.test_ctypes.test_find", "ctypes.test.test_find"):  # The second in Python 3.11.
+    sys.modules[name] = types.ModuleType("empty")  # It needs a C compiler.
 test.support.verbose = 0
 test.support.SHORT_TIMEOUT = test.support.LONG_TIMEOUT
 names = [f"test.{module}.{part}".rstrip(".") for module, parts in SLICE.items() for part in parts]
