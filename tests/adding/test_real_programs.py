@@ -29,7 +29,7 @@ FIRMWARE = {
     "musl": "lib/aarch64-linux-musl/libc.so",
 }
 SHELL_JOB = """
-mkdir /tmp/bin; busybox --install -s /tmp/bin; PATH=/tmp/bin
+busybox mkdir /tmp/bin; busybox --install -s /tmp/bin; PATH=/tmp/bin
 f() { [ $1 = 0 ] || f $(($1 - 1)); echo $1; }; f 3; (: ${unset?}) 2>&-; cd /tmp
 seq 3000 | awk '{ n += $1 % 7 } END { print n }'; seq 900 | sort -rn | sed -n '2p;/^1.$/p' >list
 tar cz list | tar xzO | sha256sum; find . -name list | xargs wc; echo '2 ^ 70' | bc

@@ -16,7 +16,7 @@ def test_a_hit_takes_at_most_14_instructions_and_a_miss_160_without_a_trap(costs
     lean, saving = costs["lean"], costs["saving"]
     assert 10 < lean.first_place <= 14
     assert lean.first_place < lean.second_place <= 35 < lean.key_page <= 160
-    assert lean.first_place < saving.first_place <= 25
+    assert lean.first_place < saving.first_place <= 24
 
 
 @pytest.mark.parametrize("stub", ["added", "added in a frame"])
