@@ -91,8 +91,8 @@ class Adding:
     def _templates(self) -> Ints:
         """The positions of the saves in code that may be copied elsewhere, where a b goes astray.
 
-        It is short and straight, has no FDE, and neither makes a direct call nor gets one. A
-        function that only calls through a pointer has the same look, unless its size is declared.
+        It is short and straight, has no FDE, calls only through a register and is not called by
+        name. A real function may have the same look, unless its size is declared.
         """
         code, regions, symbols = self._binary.code, self._regions, self._binary.symbols
         saves = self._position(self._with_role(Role.SAVE))
@@ -103,7 +103,8 @@ class Adding:
         flows = decoder.flow(words)
         inside = np.cumsum(flows == decoder.RETURN, axis=1) == 0
         movable = one_of(flows, (decoder.PLAIN, decoder.CALL_REGISTER)) & ~decoder.is_adrp(words)
-        return saves.compress(np.all(movable | ~inside, axis=1) & ~inside[:, -1])
+        calls = np.any(inside & (flows == decoder.CALL_REGISTER), axis=1)
+        return saves.compress(np.all(movable | ~inside, axis=1) & ~inside[:, -1] & calls)
 
     def _readers(self) -> Iterator[Ints]:
         """The positions of the loads from the slot that are no reloads."""

@@ -96,7 +96,9 @@ def test_what_needs_attention_comes_first_with_its_remedy(page, mixed):
     expect(urgent).to_have_count(5)
     order = ["bin/broken", "opt/cut.tar", "bin/plain", "bin/everything", ODD_SHOWN]
     assert names(page).all_text_contents()[:5] == order
-    expect(page.locator("td.name").nth(2)).to_contain_text("no paciasp or autiasp found → compile")
+    expect(page.locator("td.name").nth(2)).to_contain_text(
+        "no paciasp or autiasp found → use --add-signing"
+    )
 
 
 def test_a_routine_notice_is_no_warning(page, system):
