@@ -37,12 +37,20 @@ struct mailbox {
 	(u64)__x16;								\
 })
 
+static inline u64 header_register(void)
+{
+	u64 value;
+
+	asm volatile("mrs %0, tpidrro_el0" : "=r"(value) : : "memory");
+	return value;
+}
+
+/* NULL also for the one in the vDSO, which names nothing and alone starts no page. */
 static inline struct header *header(void)
 {
-	struct header *header;
+	u64 value = header_register();
 
-	asm volatile("mrs %0, tpidrro_el0" : "=r"(header) : : "memory");
-	return header;
+	return value % 4096 ? NULL : (struct header *)value;
 }
 
 /* x30 with SP, which is @modifier for that instruction: signals need an alternate stack. */

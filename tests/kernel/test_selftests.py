@@ -38,6 +38,11 @@ def test_case(case, small, big):
     assert verdicts[case] == "passed", text
 
 
+def test_on_a_cpu_with_pac_the_kernel_shows_that_it_does_not_sign():
+    verdicts, text, _ = run_selftests("presence", cpu=PAC_CPU)
+    assert set(verdicts.values()) == {"passed"}, text
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("case", LONG)
 def test_long_case(case):

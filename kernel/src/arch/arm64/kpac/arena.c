@@ -5,8 +5,11 @@
  *
  *   | common | narrow slots ... | wide slots ... |
  *
- * Only a wide slot has room for a version 1 table. A narrow one is a third of
+ * Only a wide slot has room for a version 1 table. A narrow one is two fifths of
  * the size, and so is its share of a page table, which is never taken back.
+ *
+ * KPAC_HARDWARE_BIT is part of a header's address, as the tag has no bit left.
+ * So slots are multiples of twice its value, and the arena's start decides it.
  *
  * A table's pages are mapped by PFN, with no reference, so they must be
  * unmapped before they are freed. The page tables stay as long as the arena
@@ -23,14 +26,18 @@
 #include "compat.h"
 
 #define MAX_SLOTS	SZ_16K
+#define SLOT_ALIGN	BIT(KPAC_HARDWARE_BIT + 1)
+
+static_assert(PAGE_SHIFT <= KPAC_HARDWARE_BIT);
 
 /* Slots count from 1. Number 0 among the narrow ones is the common slot. */
-#define NARROW_SIZE	(KPAC_LOG_DISTANCE + PAGE_SIZE)
+#define NARROW_SIZE	ALIGN(KPAC_LOG_DISTANCE + PAGE_SIZE, SLOT_ALIGN)
 #define NR_NARROW	min_t(unsigned long, MAX_SLOTS, DEFAULT_MAP_WINDOW_64 / 128 / NARROW_SIZE)
 
 static unsigned long wide_size(const struct kpac_mm *kmm)
 {
-	return KPAC_LOG_DISTANCE + kpac_order_to_pages(kmm->max_order) * PAGE_SIZE;
+	return ALIGN(KPAC_LOG_DISTANCE + kpac_order_to_pages(kmm->max_order) * PAGE_SIZE,
+		     SLOT_ALIGN);
 }
 
 static unsigned long wide_offset(const struct kpac_mm *kmm, unsigned int slot)
@@ -61,9 +68,17 @@ const struct vm_special_mapping kpac_arena_mapping = {
 	.fault	= arena_fault,
 };
 
+/* The first address from @start on that gives the headers their KPAC_HARDWARE_BIT. */
+static unsigned long arena_start(unsigned long start)
+{
+	unsigned long bit = system_supports_address_auth() ? BIT(KPAC_HARDWARE_BIT) : 0;
+
+	return start + ((bit - KPAC_LOG_DISTANCE - start) & (SLOT_ALIGN - 1));
+}
+
 static void arena_create(struct mm_struct *mm, unsigned long table_bytes)
 {
-	unsigned long size, address, top = kpac_quiet_address(mm);
+	unsigned long size, room, address, top = kpac_quiet_address(mm);
 	struct kpac_mm *kmm = kpac_mm_get(mm);
 
 	if (!kmm || kmm->arena)
@@ -76,11 +91,15 @@ static void arena_create(struct mm_struct *mm, unsigned long table_bytes)
 		return;
 
 	size = kpac_arena_size(kmm);
-	if (kpac_owns_range(mm, top - size, top))
+	room = size + SLOT_ALIGN;
+	if (kpac_owns_range(mm, top - room, top))
 		top = kmm->window;
-	address = get_unmapped_area(NULL, top - size, size, 0, 0);
-	if (!IS_ERR_VALUE(address) &&
-	    !kpac_reserve(mm, address, size, VM_READ | VM_MAYREAD | VM_IO | VM_PFNMAP,
+	address = get_unmapped_area(NULL, top - room, room, 0, 0);
+	if (IS_ERR_VALUE(address))
+		return;
+
+	address = arena_start(address);
+	if (!kpac_reserve(mm, address, size, VM_READ | VM_MAYREAD | VM_IO | VM_PFNMAP,
 			  &kpac_arena_mapping))
 		smp_store_release(&kmm->arena, address);	/* see arena_of() */
 }

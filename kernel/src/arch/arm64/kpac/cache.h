@@ -31,6 +31,8 @@
 #include <linux/refcount.h>
 #include <linux/wait_bit.h>
 
+#include <asm/cpufeature.h>
+
 #include "kpac.h"
 #include "layout.h"
 
@@ -133,8 +135,10 @@ static inline unsigned int kpac_order_to_pages(unsigned int order)
 }
 
 /* TPIDRRO_EL0 for a header with a version 2 table of @size below it, or with none. */
-static inline unsigned long kpac_tagged(unsigned long header, unsigned long size)
+static __always_inline unsigned long kpac_tagged(unsigned long header, unsigned long size)
 {
+	if (!size && !system_supports_address_auth())
+		return header | BIT(KPAC_SERVICE_BIT);
 	return header | -size << KPAC_V2_MASK_SHIFT;
 }
 

@@ -2,6 +2,10 @@
 /*
  * What TPIDRRO_EL0 points at.
  *
+ * On a CPU without pointer authentication it is never zero, so that a stub can
+ * tell this kernel from others before it first asks. A thread with nothing
+ * better gets zeroes in the vDSO, which cost an unhardened process no mapping.
+ *
  * A process that uses version 2 has one common header, which names the key
  * page's routines. Threads with no table all use it in the arena's first slot,
  * above a page of zeroes, and so cost no memory. A thread with only a version 2
@@ -11,10 +15,24 @@
  * The first slot has a log too. Threads race on it, so its pairs are never read.
  * It only counts: the thread that finds it full is likely to be a busy one.
  */
+#include <linux/compat.h>
 #include <linux/mm.h>
 #include <linux/smp.h>
 
+#include <asm/vdso.h>
+
 #include "cache.h"
+
+static_assert(KPAC_BLANK_SIZE == KPAC_HEADER_SETS + (1 << KPAC_CACHE_SET_SHIFT));
+
+unsigned long noinstr kpac_take_blank_header(void)
+{
+	unsigned long end = (unsigned long)current->mm->context.vdso + (vdso_end - vdso_start);
+
+	if (!is_compat_task())
+		current->thread.kpac.header = kpac_tagged(end - KPAC_BLANK_SIZE, 0);
+	return current->thread.kpac.header;
+}
 
 static void install_window(void *mm)
 {
@@ -134,7 +152,7 @@ bool kpac_header_provide(struct kpac_table *table)
 		WRITE_ONCE(header->sign, common->sign);
 		WRITE_ONCE(header->auth, common->auth);
 	}
-	if (window && (current->thread.kpac.header == window ||
+	if (window && (current->thread.kpac.header == kpac_tagged(window, 0) ||
 		       (common && READ_ONCE(common->mailbox))))
 		WRITE_ONCE(header->mailbox, kpac_mailbox_address(window));
 	return true;
@@ -150,7 +168,7 @@ void kpac_header_add_mailbox(unsigned long window)
 
 	if (header)
 		show_mailbox(kmm, header);
-	thread->header = header ? kpac_common_header(kmm) : window;
+	thread->header = header ? kpac_common_header(kmm) : kpac_tagged(window, 0);
 
 	if (!table || !kpac_table_trylock(table))
 		return;

@@ -8,6 +8,13 @@
 #ifndef __ASM_KPAC_H
 #define __ASM_KPAC_H
 
+/* The zeroes at the end of the vDSO: a header and one version 1 set. */
+#ifdef CONFIG_KPAC
+#define KPAC_BLANK_SIZE	96
+#else
+#define KPAC_BLANK_SIZE	0
+#endif
+
 #ifndef __ASSEMBLER__
 
 #include <linux/compiler.h>
@@ -53,6 +60,8 @@ static __always_inline bool esr_is_kpac(unsigned long esr)
 do {									\
 	unsigned long __header = (thread)->kpac.header;			\
 									\
+	if (unlikely(!__header) && !system_supports_address_auth())	\
+		__header = kpac_take_blank_header();			\
 	if (__header)							\
 		write_sysreg(__header, tpidrro_el0);			\
 } while (0)
@@ -82,6 +91,7 @@ do {									\
 	(mm)->context.kpac_key_page = 0;				\
 } while (0)
 
+unsigned long kpac_take_blank_header(void);
 void kpac_key_page_abandon(struct pt_regs *regs);
 void do_el0_kpac(struct pt_regs *regs, unsigned long esr);
 void kpac_thread_exec(void);

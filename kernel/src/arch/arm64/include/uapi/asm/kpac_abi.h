@@ -50,6 +50,17 @@
 #define KPAC_V2_FOLD_SHIFT	10
 
 /*
+ * Whether KPAC signs for files that would also run without it. The answer is
+ * the same from exec to exit, in all threads and children:
+ *
+ * R has KPAC_V2_BIT ? R lacks KPAC_HARDWARE_BIT : R has KPAC_SERVICE_BIT
+ *
+ * It is no on a CPU with pointer authentication, and on any other kernel.
+ */
+#define KPAC_HARDWARE_BIT	16
+#define KPAC_SERVICE_BIT	62
+
+/*
  * Version 1. The table follows the header:
  *
  * key = modifier ^ (pointer << KPAC_CACHE_KEY_SHIFT)
