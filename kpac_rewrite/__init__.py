@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .errors import KpacError, MalformedError, UnsupportedError
-from .options import Mode, Options, Scope
+from .options import Mode, OnStockKernel, Options, Scope
 
 if TYPE_CHECKING:
     from .api import Hardened, harden, harden_file, inspect
@@ -22,6 +22,7 @@ __all__ = [
     "MalformedError",
     "Mode",
     "Notice",
+    "OnStockKernel",
     "Options",
     "Reason",
     "Scope",

@@ -109,6 +109,8 @@ def _check_as_strong(record: Record, options: Options) -> None:
     scopes = list(Scope)
     if record.mode != options.mode:
         how = f"in {record.mode} mode, not {options.mode}"
+    elif record.on_stock_kernel != options.on_stock_kernel:
+        how = f"with --on-stock-kernel {record.on_stock_kernel}, not {options.on_stock_kernel}"
     elif options.race_free and not record.race_free and record.mode != Mode.SVC:
         how = "without --race-free"
     elif options.add_signing and not record.add_signing:

@@ -12,7 +12,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from .options import Mode, Scope
+from .options import Mode, OnStockKernel, Scope
 
 EXPECTED = "expected; nothing to do"
 """Stands in for a remedy where none is needed."""
@@ -59,6 +59,7 @@ class Reason(IntEnum):
     OTHER_SP = 11
     UNCHECKED_RETURN = 12
     NOT_RETURN_ADDRESS = 13
+    NEEDS_TRAP = 14
     # Skipped, where signing was to be added.
     SLOT_READER = 31
     UNKNOWN_FRAME = 32
@@ -110,6 +111,8 @@ _REASONS = {
     Reason.OTHER_SP: "the function may check with another SP than it signed with",
     Reason.UNCHECKED_RETURN: "the function may leave with its return address still signed",
     Reason.NOT_RETURN_ADDRESS: "signs or checks another value than the function's return address",
+    Reason.NEEDS_TRAP: "no stub can serve one of its sites, and a stock kernel would take an svc "
+    "there for a system call",
     Reason.SLOT_READER: "the function uses its saved return address other than by reloading x30",
     Reason.UNKNOWN_FRAME: "a store or load of x30 cannot be tied to one slot of the frame",
     Reason.NO_RELOAD: "the function may leave without reloading its return address",
@@ -152,6 +155,7 @@ _REMEDIES = {
     Reason.UNCHECKED_RETURN: "expected in glibc's loader; elsewhere, put an autiasp before each "
     f"return and tail call ({_WHERE})",
     Reason.NOT_RETURN_ADDRESS: EXPECTED,
+    Reason.NEEDS_TRAP: "use --on-stock-kernel exit, with which `kpac-rewrite explain` tells why",
     Reason.SLOT_READER: f"use __builtin_return_address(0), or {COMPILE} ({_WHERE})",
     Reason.UNKNOWN_FRAME: f"expected in a stack switch; elsewhere, {COMPILE} ({_WHERE})",
     Reason.NO_RELOAD: f"expected in trampolines; elsewhere, {COMPILE} ({_WHERE})",
@@ -309,6 +313,7 @@ class Coverage:
     unsignable: int = 0
     """Stretches of code that store x30 and are no function of their own, such as a PLT header."""
     add_signing: bool = False
+    on_stock_kernel: OnStockKernel = OnStockKernel.EXIT
 
     def count(self, form: Form) -> int:
         """How many signing and authenticating sites have this form. Data is not counted."""

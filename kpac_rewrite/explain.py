@@ -19,7 +19,7 @@ from .elf.image import MAX_ADDRESS, Image
 from .elf.lines import source_lines
 from .errors import KpacError
 from .names import printable, readable
-from .options import Options
+from .options import OnStockKernel, Options
 from .rewriter.forms.interface import Edit, apply_edits
 from .rewriter.record import Record, read_record
 from .rewriter.rewrite import rewrite
@@ -53,6 +53,7 @@ def explain(data: Buffer, wanted: str | int, options: Options, path: str | None)
         raise KpacError(f"{len(groups):,} functions match", f"name at most {_MAX_SHOWN}")
     settings = f"mode {record.mode}, scope {record.scope}" + ", race-free" * record.race_free
     settings += ", signing added" * record.add_signing
+    settings += ", runs on a stock kernel" * (record.on_stock_kernel is OnStockKernel.RUN)
     yield f"{'Hardened' if stored else 'Not hardened; this is the plan'}: {settings}"
     regions = joined(*(np.flatnonzero(facts.groups.label == group) for group in groups))
     starts = binary.code.address(facts.regions.start[regions]).tolist()

@@ -23,6 +23,13 @@ class Scope(StrEnum):
     CHAR = "char"
 
 
+class OnStockKernel(StrEnum):
+    """What a hardened program does where the kernel has no KPAC."""
+
+    EXIT = "exit"
+    RUN = "run"
+
+
 @dataclass(frozen=True)
 class Options:
     """The settings of one rewrite."""
@@ -39,7 +46,14 @@ class Options:
     """Separate debug files, or directories that hold them."""
     add_signing: bool = False
     """Also protect the functions that save their return address and never sign it."""
+    on_stock_kernel: OnStockKernel = OnStockKernel.EXIT
+    """RUN leaves signing to the CPU on such a kernel, and on any CPU that has PAC."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mode", Mode(self.mode))
         object.__setattr__(self, "scope", Scope(self.scope))
+        object.__setattr__(self, "on_stock_kernel", OnStockKernel(self.on_stock_kernel))
+
+    @property
+    def runs_anywhere(self) -> bool:
+        return self.on_stock_kernel is OnStockKernel.RUN

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from . import scratch
 from .coverage import ADD_SIGNING, Coverage, Form, Notice, Reason, is_added, is_counted
 from .names import printable, readable
-from .options import Mode, Scope
+from .options import Mode, OnStockKernel, Scope
 
 COLUMNS = ("call", "detour", "svc", "missed", "out_of_scope")
 """What can become of a signing or authenticating site. Each site is in exactly one column."""
@@ -197,9 +197,14 @@ class Counts:
         return self.wanted_functions + self.out_of_scope_functions
 
     @property
+    def signing_functions(self) -> int:
+        """Those of them that have sites, patched or not."""
+        return self.all_functions - self.unsigned_functions
+
+    @property
     def mostly_unsigned(self) -> bool:
         """Built without PAC, whatever sites the toolchain's start-up files brought along."""
-        signed = self.protected_functions + self.missed_functions + self.out_of_scope_functions
+        signed = self.signing_functions
         return signed > 0 and self.unsigned_functions > signed + _START_UP_FUNCTIONS
 
     @property
@@ -268,6 +273,7 @@ class FileResult:
     mode: Mode | None = None
     race_free: bool = False
     add_signing: bool = False
+    on_stock_kernel: OnStockKernel = OnStockKernel.EXIT
     scope: Scope | None = None
     already_hardened: bool = False
     counts: Counts | None = None

@@ -26,6 +26,10 @@
 #define KPAC_V2_FOLD_SHIFT	10
 #define KPAC_CACHE_ENTRY_SIZE	16
 
+/* With KPAC_V2_BIT, these tell whether KPAC signs for files that could do without. */
+#define KPAC_HARDWARE_BIT	16
+#define KPAC_SERVICE_BIT	62
+
 #define KPAC_MAILBOX_STATUS	0
 #define KPAC_MAILBOX_PLAIN	8
 #define KPAC_MAILBOX_TWEAK	16

@@ -31,8 +31,9 @@
 	end_template
 
 /*
- * svc mode has stubs only for this. The request that leaves no trace takes SP for the modifier, so
- * they make the one for which a kernel without a service core does nothing more.
+ * svc mode has stubs only for this and for --on-stock-kernel run. The request that leaves no trace
+ * takes SP for the modifier, so they make the one for which a kernel without a service core does
+ * nothing more.
  */
 	register_routine sign, svc, trap KPAC_SVC_SIGN_RCSC
 	register_routine auth, svc, trap KPAC_SVC_AUTH_RCSC
@@ -112,6 +113,7 @@
 	.cfi_remember_state
 	cfi_pair_pushed
 	mov	x15, x16
+	unless_present x16, ask_cpu 1f
 	look_up	\op, second, 2f
 1:	ldp	x14, x15, [sp], #16
 	.cfi_restore_state

@@ -57,15 +57,20 @@ def _templates(elf: Any) -> Iterator[dict[str, Any]]:
         )
 
 
-def assemble() -> str:
-    templates: list[dict[str, Any]] = []
+def _all_templates(anywhere: bool) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "stubs.o")
+        command = ["aarch64-linux-gnu-gcc", f"-DANYWHERE={anywhere:d}", "-c", "-o", output]
         for source in sorted(HERE.glob("*.S")):
-            subprocess.run(["aarch64-linux-gnu-gcc", "-c", source, "-o", output], check=True)
+            subprocess.run([*command, source], check=True)
             with output.open("rb") as stream:
-                templates += _templates(ELFFile(stream))
-    return "[\n" + ",\n".join(sorted(map(json.dumps, templates))) + "\n]\n"
+                yield from _templates(ELFFile(stream))
+
+
+def assemble() -> str:
+    plain = list(_all_templates(False))
+    changed = [each | {"anywhere": True} for each in _all_templates(True) if each not in plain]
+    return "[\n" + ",\n".join(sorted(map(json.dumps, plain + changed))) + "\n]\n"
 
 
 if __name__ == "__main__":

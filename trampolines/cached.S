@@ -40,7 +40,8 @@
 	look_up	\op, first, 2f
 1:	ldp	x14, x15, [sp, #16]
 	ret
-2:	look_up	\op, second, 3f
+2:	unless_present x16, ask_cpu 1b
+	look_up	\op, second, 3f
 	b	1b
 3:	slow_path \op, 1b
 	end_template

@@ -19,6 +19,9 @@
 	mrs	\entry, tpidrro_el0
 	tbz	\entry, #KPAC_V2_BIT, \miss
 	.ifc	\nth, first
+	.if	ANYWHERE
+	tbnz	\entry, #KPAC_HARDWARE_BIT, \miss
+	.endif
 	add	\index, \modifier, \pointer, lsl #KPAC_V2_POINTER_SHIFT
 	.else
 	add	\index, \pointer, \pointer, lsr #KPAC_V2_FOLD_SHIFT
@@ -113,6 +116,7 @@
 	template \role, cached
 	traced	\op, 12
 	.set	owner, MASKED
+	unless_present x17, ask_cpu_lean \role
 	stp	x14, x15, [sp, #-16]!
 	.cfi_remember_state
 	cfi_pair_pushed

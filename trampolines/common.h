@@ -19,6 +19,7 @@
  * slot, frame, pages, back, trace, displaced and start.
  */
 #include "abi.h"
+#include "anywhere.h"
 
 #define SAVED	32		/* The frame: x16, x17, x14, x15. */
 
@@ -158,8 +159,9 @@
 /* One that gets its answer from \ask, with x0 and x8 to spare. */
 	.macro	register_routine op, mode, ask:vararg
 	register_template \op, \mode
+	unless_present x16, ask_cpu 9f
 	with_x0_x8 \ask
-	ldp	x14, x15, [sp, #16]
+9:	ldp	x14, x15, [sp, #16]
 	ret
 	end_template
 	.endm
@@ -235,8 +237,9 @@
 	.set	trace_word_at, CALLED_FROM_SITE
 	.cfi_def_cfa_offset SAVED
 	cfi_whole_frame
+	unless_present x16, ask_cpu 9f
 	with_x0_x8 \ask
-	str	x16, [x14]
+9:	str	x16, [x14]
 	ldp	x14, x15, [sp, #16]
 	ldp	x16, x17, [sp], #SAVED
 	.cfi_def_cfa_offset 0

@@ -14,7 +14,7 @@ import click
 
 from ..containers.rules import OPTIONAL_RULES, Rules
 from ..errors import KpacError
-from ..options import Mode, Options, Scope
+from ..options import Mode, OnStockKernel, Options, Scope
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -113,6 +113,14 @@ rewrite_options = _bundle(
         help="Also protect code that was built without PAC: each function that saves its return "
         "address and does not sign it, where that is proved safe.",
     ),
+    on_stock_kernel=click.option(
+        "--on-stock-kernel",
+        type=click.Choice([choice.value for choice in OnStockKernel]),
+        default=Options.on_stock_kernel.value,
+        show_default=True,
+        help="Without the kernel patch: exit with status 126, or run as the original did. With "
+        "run, a CPU that has PAC does the signing on any kernel.",
+    ),
     scope=click.option(
         "--scope",
         type=click.Choice([scope.value for scope in Scope]),
@@ -157,8 +165,8 @@ gate_options = _bundle(
         "--fail-under",
         type=_percent,
         metavar="PCT",
-        help="Exit 1 if less than PCT percent of the sites in scope are protected, or there are "
-        "no sites.",
+        help="Exit 1 if less than PCT percent of the sites in scope are protected, or under a "
+        "tenth of the functions have any.",
     ),
     fail_under_functions=click.option(
         "--fail-under-functions",

@@ -137,6 +137,7 @@ def _result(job: Job, coverage: Coverage) -> FileResult:
         mode=coverage.mode,
         race_free=coverage.race_free,
         add_signing=coverage.add_signing,
+        on_stock_kernel=coverage.on_stock_kernel,
         scope=coverage.scope,
         already_hardened=coverage.already_hardened,
         counts=Counts.of(coverage),

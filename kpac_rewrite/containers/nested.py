@@ -60,7 +60,8 @@ class Level:
         hardening = (
             f"mode={options.mode} scope={options.scope} "
             f"race-free={'yes' if options.race_free else 'no'} "
-            f"{'add-signing=yes ' * options.add_signing}version={__version__}"
+            f"{'add-signing=yes ' * options.add_signing}"
+            f"{'on-stock-kernel=run ' * options.runs_anywhere}version={__version__}"
         )
         threads, progress = self.runner.processes, self.runner.progress
         level = settings.compress_level

@@ -110,6 +110,7 @@ def file_record(result: FileResult) -> dict[str, Any]:
         "mode": result.mode,
         "race_free": result.race_free,
         "add_signing": result.add_signing,
+        "on_stock_kernel": result.on_stock_kernel,
         "scope": result.scope,
         **figures(result.counts),
         "warnings": [{"code": code, "message": WARNINGS[code]} for code in result.warnings],

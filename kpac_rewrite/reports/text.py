@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..coverage import EXPECTED, Coverage, Form, Reason
 from ..names import printable, readable
-from ..options import Scope
+from ..options import OnStockKernel, Scope
 from ..results import (
     COLUMNS,
     Counts,
@@ -135,7 +135,8 @@ def _headline(results: Results) -> str:
 
 def _settings(result: FileResult) -> str:
     race_free, added = ", race-free" * result.race_free, ", signing added" * result.add_signing
-    return f"mode {result.mode}{race_free}, scope {result.scope}{added}"
+    anywhere = ", runs on a stock kernel" * (result.on_stock_kernel is OnStockKernel.RUN)
+    return f"mode {result.mode}{race_free}, scope {result.scope}{added}{anywhere}"
 
 
 def _left_out(results: Results) -> str:

@@ -37,9 +37,7 @@ from .stubs import Stubs
 
 _STUB_ALIGNMENT = 16
 _TABLE_ALIGNMENTS = (8, 4)  # Of .eh_frame and .eh_frame_hdr.
-_LATE_STUBS = (
-    1024  # Sites out of reach can add the shared return stub, and the check of the kernel.
-)
+_LATE_STUBS = 1024  # Far sites can add the shared return stub, and the check of the kernel.
 _MANY_STRANDED = 0.01  # An svc costs well over a hundred hits, so this share doubles the cost.
 _WORTH_A_CUT = 4096
 _ONE_BRANCH = BRANCH_REACH - 4096
@@ -149,11 +147,7 @@ class Placer:
         """Choose an island that holds all stubs, or the new segment, and fit the plan to it."""
         code, layout = self._binary.code, self._layout
         guards = most_guards(plan)
-        size = (
-            _stub_size(plan)
-            + _LATE_STUBS
-            + guards * template(GUARD, plan.subject.options.mode).size
-        )
+        size = _stub_size(plan) + _LATE_STUBS + guards * template(GUARD).size
         before = size_bound(len(plan.form), guards) + layout.reserved
         choices: list[tuple[Island | None, range]] = [
             (island, range(island.start, island.start + size + _STUB_ALIGNMENT))

@@ -20,7 +20,7 @@ from ..arrays import Ints, Words, distinct, ints, one_of
 from ..coverage import SITE, Form, Kind, Notice, Reason
 from ..elf.image import MAX_ADDRESS, Image
 from ..errors import KpacError, MalformedError
-from ..options import Mode, Scope
+from ..options import Mode, OnStockKernel, Scope
 
 MAGIC = b"\x7fKPAC\r\n\0"
 VERSION = 2
@@ -38,7 +38,7 @@ _FORMAT_1 = struct.Struct("<10xBBIIIQQQQII")
 _FORMAT_1_WORDS = (opcodes.PACIASP, opcodes.AUTIASP, opcodes.XPACLRI, 0)  # By Kind.
 _MODES = (Mode.SVC, Mode.RCSC, Mode.CACHED)
 _SCOPES = (Scope.ALL, Scope.STRONG, Scope.ARRAY, Scope.CHAR)
-_RACE_FREE, _ADD_SIGNING, _HAS_FRONT = 1, 2, 4
+_RACE_FREE, _ADD_SIGNING, _HAS_FRONT, _RUNS_ANYWHERE = 1, 2, 4, 8
 _MAX_SITE_SIZE = 8
 
 
@@ -48,6 +48,7 @@ class Record:
     scope: Scope
     race_free: bool
     add_signing: bool
+    on_stock_kernel: OnStockKernel
     notices: tuple[Notice, ...]
     original_size: int
     original_entry: int
@@ -82,7 +83,8 @@ class Record:
             *(_MODES.index(self.mode), _SCOPES.index(self.scope)),
             _RACE_FREE * self.race_free
             | _ADD_SIGNING * self.add_signing
-            | _HAS_FRONT * bool(self.front),
+            | _HAS_FRONT * bool(self.front)
+            | _RUNS_ANYWHERE * (self.on_stock_kernel is OnStockKernel.RUN),
             sum(1 << notice for notice in self.notices),
             *(self.original_size, self.original_entry, self.stubs.start, len(self.stubs)),
         )
@@ -192,7 +194,7 @@ def _is_known(head: tuple[int, ...], rows: NDArray[np.void]) -> bool:
     mode, scope, flags = head[:3]
     columns = (("kind", Kind), ("form", Form), ("reason", Reason))
     numbered = all(one_of(rows[name], members).all() for name, members in columns)
-    return numbered and mode < len(_MODES) and scope < len(_SCOPES) and flags < 2 * _HAS_FRONT
+    return numbered and mode < len(_MODES) and scope < len(_SCOPES) and flags < 2 * _RUNS_ANYWHERE
 
 
 def _record(
@@ -210,6 +212,7 @@ def _record(
         sites[name] = rows[name]
     return Record(
         *(_MODES[mode], _SCOPES[scope], bool(flags & _RACE_FREE), bool(flags & _ADD_SIGNING)),
+        OnStockKernel.RUN if flags & _RUNS_ANYWHERE else OnStockKernel.EXIT,
         tuple(notice for notice in Notice if notices >> notice & 1),
         *(original_size, entry, range(stubs, stubs + stubs_size), range(front, front + front_size)),
         *(np.frombuffer(guards, GUARD), sites, rows["word"]),

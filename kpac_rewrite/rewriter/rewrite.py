@@ -9,7 +9,7 @@ import numpy as np
 from ..analysis.binary import Binary
 from ..analysis.code import Code
 from ..analysis.facts import Facts, analyse
-from ..arrays import ints
+from ..arrays import Bools, ints
 from ..coverage import SITE, Form, Notice, Reason, is_counted
 from ..elf.image import Image
 from ..elf.layout import Layout
@@ -45,8 +45,15 @@ def rewrite(image: Image, options: Options, path: str | None) -> Rewrite:
     with timed("read"):
         binary = Binary(image, Code(image))
     facts = analyse(binary, options.add_signing)
+    return _rewrite(binary, facts, options, path, np.zeros(len(facts.regions), bool))
+
+
+def _rewrite(
+    binary: Binary, facts: Facts, options: Options, path: str | None, trapping: Bools
+) -> Rewrite:
+    """`trapping` has the regions that an earlier try could serve only by an svc in place."""
     with timed("select"):
-        subject = Subject(binary, facts, select(binary, facts, options, path), options)
+        subject = Subject(binary, facts, select(binary, facts, options, path, trapping), options)
     with timed("plan"):
         plan, saved = fit_added(forms.choose(subject))
         plan, framed = fit_to_rules(plan)
@@ -58,6 +65,10 @@ def rewrite(image: Image, options: Options, path: str | None) -> Rewrite:
         _check_tables_can_move(binary)
     with timed("place"):
         placer = place(plan, rebuilds)
+    traps = facts.sites.position[placer.plan.form == Form.SVC]
+    if options.runs_anywhere and len(traps):
+        # Skipping a function changes what its strips and unwind rules need, so all is chosen anew.
+        return _rewrite(binary, facts, options, path, trapping | facts.groups.holding(traps))
     with timed("edit"):
         return Rewrite(binary, facts, *_edit(placer, framed if rebuilds else None, saved))
 
@@ -138,6 +149,7 @@ def _record(plan: Plan, notices: set[Notice]) -> Record:
         scope=options.scope,
         race_free=options.race_free or (options.mode == Mode.CACHED and Form.CALL not in plan.form),
         add_signing=options.add_signing,
+        on_stock_kernel=options.on_stock_kernel,
         notices=tuple(sorted(notices)),
         original_size=len(binary.image.data),
         original_entry=binary.image.header.e_entry,

@@ -38,7 +38,9 @@ class Selection:
     notices: tuple[Notice, ...]
 
 
-def select(binary: Binary, facts: Facts, options: Options, path: str | None) -> Selection:
+def select(
+    binary: Binary, facts: Facts, options: Options, path: str | None, trapping: Bools
+) -> Selection:
     sites, regions, groups = facts.sites, facts.regions, facts.groups
     word, region = sites.word, sites.region
     kind = np.full(len(word), Kind.OTHER, np.uint8)
@@ -58,6 +60,7 @@ def select(binary: Binary, facts: Facts, options: Options, path: str | None) -> 
     verdict[unproved] = facts.fault[unproved]
     added = groups.holding(sites.position[sites.added])
     for reason, flags in (
+        (Reason.NEEDS_TRAP, trapping),
         (Reason.UNWIND_RULE, regions.with_fde(binary.fdes_that_are("opaque"))),
         (Reason.EH_RETURN, regions.with_fde(binary.fdes_that_are("eh_return"))),
         (Reason.UNSUPPORTED_FORM, marked(len(regions), region[paired & (kind == Kind.OTHER)])),

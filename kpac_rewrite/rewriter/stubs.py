@@ -15,7 +15,7 @@ class Stubs:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.demands = {demand.role: demand for each in EMITTERS for demand in each.stubs(plan)}
-        self.block = Block(plan.subject.options.mode)
+        self.block = Block(plan.subject.options.mode, plan.subject.options.runs_anywhere)
         self._offsets = {
             role: self.block.add(role, d.instances, d.displaces) for role, d in self.demands.items()
         }

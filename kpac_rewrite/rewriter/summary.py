@@ -52,6 +52,7 @@ def summarise(
         excerpts=excerpts,
         unsignable=int(np.count_nonzero(stores & ~unsigned)),
         add_signing=record.add_signing,
+        on_stock_kernel=record.on_stock_kernel,
     )
 
 

@@ -37,8 +37,8 @@ class Home(NamedTuple):
 class Block:
     """Its layout does not depend on where it is put."""
 
-    def __init__(self, mode: str) -> None:
-        self._mode = mode
+    def __init__(self, mode: str, anywhere: bool) -> None:
+        self._kind = mode, anywhere
         self.runs: dict[str, Run] = {}
         self.size = 0
 
@@ -50,7 +50,7 @@ class Block:
         if not instances:
             return np.zeros(0, np.int64)
         if role not in self.runs:
-            chosen = template(role, self._mode)
+            chosen = template(role, *self._kind)
             self.size += 4 * int(after_gap)
             self.runs[role] = Run(chosen, self.size, instances)
             self.size += chosen.size * instances

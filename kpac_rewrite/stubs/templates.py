@@ -87,10 +87,11 @@ class Template(NamedTuple):
         return words
 
 
-def template(role: str, mode: str) -> Template:
-    """The one for this mode, or else the one for all."""
-    modes = _templates()[role]
-    return modes.get(mode) or modes[_ANY_MODE]
+def template(role: str, mode: str = _ANY_MODE, anywhere: bool = False) -> Template:
+    """The one for this mode, or else the one for all. Some differ for --on-stock-kernel run."""
+    kinds = _templates()[role]
+    mode = mode if (mode, False) in kinds else _ANY_MODE
+    return kinds.get((mode, anywhere)) or kinds[mode, False]
 
 
 def is_role(symbol: str) -> bool:
@@ -99,17 +100,16 @@ def is_role(symbol: str) -> bool:
 
 def single_word(role: str) -> np.uint32:
     """Of a template that replaces the site itself."""
-    (word,) = template(role, _ANY_MODE).words
+    (word,) = template(role).words
     return np.uint32(word)
 
 
 @cache
-def _templates() -> dict[str, dict[str, Template]]:
-    """By role and mode."""
-    found: dict[str, dict[str, Template]] = {}
+def _templates() -> dict[str, dict[tuple[str, bool], Template]]:
+    found: dict[str, dict[tuple[str, bool], Template]] = {}
     with open(os.path.join(os.path.dirname(__file__), "templates.json"), "rb") as stream:
         for body in json.load(stream):
-            found.setdefault(body["role"], {})[body["mode"]] = Template(
+            found.setdefault(body["role"], {})[body["mode"], "anywhere" in body] = Template(
                 np.frombuffer(bytes.fromhex(body["code"]), "<u4"),
                 program.decode(bytes.fromhex(body["cfi"]), CODE_ALIGNMENT_FACTOR),
                 body["relocations"],

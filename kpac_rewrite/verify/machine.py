@@ -22,7 +22,7 @@ REGISTERS = (*(f"x{index}" for index in range(31)), "sp")
 HEADER = "tpidrro_el0"
 KEY_PAGE = {16: "sign", 24: "auth"}
 """The routines whose addresses the header holds, by offset."""
-VERSION_2 = 1 << 63
+VERSION_2, _SERVICE, _HARDWARE = 1 << 63, 1 << 62, 1 << 16
 SVC_SIGN, SVC_AUTH_CACHED = 0x9AC, 0x9B1
 _NR_WRITE, _NR_EXIT_GROUP, _NR_GETPID = 64, 94, 172
 _KEY_PAGE_SCRATCH = ("x10", "x11", "x12", "x13")
@@ -65,6 +65,8 @@ class State:
     """That of the last one."""
     stored: tuple[tuple[Term, Term], ...] = ()
     """What a displaced store has stored, and with which SP."""
+    is_present: bool | None = None
+    """Whether the kernel signs for files that could do without, once a header has shown it."""
     stock_kernel: bool = False
     complained: bool = False
     steps: int = 0
@@ -83,6 +85,18 @@ class State:
     @property
     def is_version_2(self) -> bool:
         return terms.mask(self.header, VERSION_2) in self.nonzero
+
+    def note_presence(self) -> bool:
+        """False if this header contradicts an earlier one, as the kernel ABI rules out."""
+        bits = (VERSION_2, _SERVICE, _HARDWARE)
+        v2, service, hardware = (terms.mask(self.header, bit) for bit in bits)
+        if v2 in self.nonzero:
+            yes, no = hardware in self.zero, hardware in self.nonzero
+        else:
+            yes, no = (v2 in self.zero and service in known for known in (self.nonzero, self.zero))
+        if self.is_present is None and (yes or no):
+            self.is_present = yes
+        return not (no if self.is_present else yes)
 
     def equal(self, left: Term, right: Term) -> bool:
         tests = (terms.xor(left, right), terms.subtract(left, right), terms.subtract(right, left))
@@ -139,7 +153,7 @@ def paths(routine: Routine, on_step: Callable[[State], None]) -> Iterator[State]
 def _step(state: State, instruction: Instruction, routine: Routine, index: int) -> list[State]:
     mnemonic, operands = instruction
     if mnemonic in ("b", "bl", "cbz", "cbnz", "tbz", "tbnz"):
-        return _branch(state, instruction, routine, index)
+        return list(filter(State.note_presence, _branch(state, instruction, routine, index)))
     if mnemonic == "svc":
         return _trap(state, number(operands[0]))
     if mnemonic in ("ret", "br"):
@@ -153,6 +167,9 @@ def _step(state: State, instruction: Instruction, routine: Routine, index: int) 
         state.write(operands[0], state.header)
     elif mnemonic == "xpaclri":
         state.write("x30", ("xpaclri", state.read("x30")))
+    elif mnemonic in ("paciasp", "pacia1716"):
+        pointer, modifier = ("x30", "sp") if mnemonic == "paciasp" else ("x17", "x16")
+        state.write(pointer, ("pacia", state.read(pointer), state.read(modifier)))
     elif mnemonic == "autia1716":
         state.write("x17", ("autia1716", state.read("x17"), state.read("x16")))
     elif mnemonic not in ("nop", "yield"):

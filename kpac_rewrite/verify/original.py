@@ -236,8 +236,7 @@ class Comparison:
 def _padded_like(old: Binary, new: Binary) -> Binary:
     """The original with the page of padding that the hardened file has after its code, if any."""
     code = [load for load in old.loads if load.flags & elf.PF_X]
-    offsets = {load.address: load.offset for load in new.loads}
-    if not code or all(offsets.get(s.address) != s.offset + LARGEST_PAGE for s in old.loads):
+    if not code or not _landmarks(new, 0) & _landmarks(old, LARGEST_PAGE):
         return old
     cut = code[-1].offset + code[-1].size
     data = bytearray(old.data)
@@ -249,6 +248,13 @@ def _padded_like(old: Binary, new: Binary) -> Binary:
         if cut <= (offset := int.from_bytes(data[at : at + 8], "little")):
             data[at : at + 8] = ((offset + LARGEST_PAGE) % (1 << 64)).to_bytes(8, "little")
     return Binary(b"".join((data[:cut], bytes(LARGEST_PAGE), data[cut:])))
+
+
+def _landmarks(binary: Binary, shift: int) -> set[tuple[object, int]]:
+    """The offsets of the parts that only padding moves. A segment that is all .bss may stay."""
+    kept = (s for s in binary.sections if s.type in (elf.SHT_SYMTAB, elf.SHT_NOBITS))
+    places = [*((s.address, s.offset) for s in binary.loads), *((s.name, s.offset) for s in kept)]
+    return {(key, offset + shift) for key, offset in places}
 
 
 def _offsets(binary: Binary, addresses: range) -> range:

@@ -114,7 +114,10 @@ class Patches:
         calls = sites.form == Form.CALL
         if record.race_free:
             self._problems.add_each(sites.address[calls], "the call form in a race-free file")
-        if record.mode is Mode.SVC:
+        if record.runs_anywhere:
+            self._problems.add_each(traps, "an svc in place, in a file that is to run anywhere")
+            self._problems.add_each(guards, "a guard, in a file that is to run anywhere")
+        elif record.mode is Mode.SVC:
             asks = sites.protected & (sites.form != Form.SVC) & ~sites.added
             self._problems.add_each(sites.address[asks], "a stub makes a request in svc mode")
 
@@ -145,6 +148,8 @@ class Patches:
         return routine, {self._relays.get(address, address) for address in exits}
 
     def _hold(self, routine: Routine, contract: Contract, target: int, site: int = 0) -> None:
+        if self._record.runs_anywhere:
+            contract = contract._replace(runs_anywhere=True)
         finding, target = stubs.examine(routine, contract), self._relays.get(target, target)
         if finding.fault:
             raise Damage(f"the stub at {target:#x} is wrong: {finding.fault}")
@@ -303,7 +308,7 @@ class Patches:
     def _check_entry(self) -> None:
         entry, original = self._binary.entry, self._record.original_entry
         if entry == original:
-            is_bare = entry and entry not in self._record.guards
+            is_bare = entry and entry not in self._record.guards and not self._record.runs_anywhere
             if self._binary.is_program and is_bare and self._sites.protected.any():
                 self._problems.add(entry, "the entry point does not check the kernel")
             return

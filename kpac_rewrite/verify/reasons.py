@@ -80,6 +80,7 @@ def check(
     holds |= (reason == Reason.KEY_B) & key_b
     holds |= (reason == Reason.UNSUPPORTED_FORM) & np.any(other & ~key_b & ~data)
     holds |= (reason == Reason.OUT_OF_SCOPE) & (record.scope is not Scope.ALL)
+    holds |= (reason == Reason.NEEDS_TRAP) & record.runs_anywhere
     holds |= (reason == Reason.NOTHING_SIGNED) & (kind == Kind.STRIP) & ~sites.protected.any()
     holds |= (reason == Reason.NOT_RETURN_ADDRESS) & _works_on_any_value(text, at)
     holds |= sites.added[skipped] & np.isin(reason, _NOT_ADDED)

@@ -83,6 +83,7 @@ class Record:
     scope: Scope
     race_free: bool
     add_signing: bool
+    runs_anywhere: bool
     notices: int
     original_size: int
     original_entry: int
@@ -117,7 +118,7 @@ def read_record(binary: Binary) -> Record | None:
     parts = sorted(pair for pair in zip(places[::2], places[1::2], strict=True) if pair[1])
     numbers = ((sites.kind, Kind), (sites.form, Form), (sites.reason, Reason))
     is_known = all(np.isin(column, list(members)).all() for column, members in numbers)
-    is_known &= flags <= (7 if version == _NEWEST else 1)
+    is_known &= flags <= (15 if version == _NEWEST else 1)
     if not (version and is_known and mode < len(_MODES) and scope < len(_SCOPES)):
         if version == _NEWEST:
             raise _newer("in a mode or form that this release does not know")
@@ -136,6 +137,7 @@ def read_record(binary: Binary) -> Record | None:
         scope=_SCOPES[scope],
         race_free=bool(flags & 1),
         add_signing=bool(flags & 2),
+        runs_anywhere=bool(flags & 8),
         notices=notices,
         original_size=original_size,
         original_entry=entry,

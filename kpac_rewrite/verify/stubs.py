@@ -2,7 +2,7 @@
 
 Nothing here knows the stubs that this release writes. The kernel ABI, which only grows, says which
 values count as an answer: one from svc or the key page, a matching entry in a cache of either
-version, or a reply in the mailbox.
+version, or a reply in the mailbox. Where the kernel does not sign, it is the CPU's.
 """
 
 from __future__ import annotations
@@ -55,6 +55,8 @@ class Contract(NamedTuple):
     """It may leave x16 and x17 changed, if they can be shown to be dead."""
     is_added: bool = False
     """Its function's rules do not mask x30 in its register. To sign is then to store."""
+    runs_anywhere: bool = False
+    """It must find out whether the kernel signs, and otherwise leave that to the CPU."""
 
 
 class Finding(NamedTuple):
@@ -99,7 +101,7 @@ def examine(routine: Routine, contract: Contract) -> Finding:
     if contract.job not in (Job.STRIP, Job.STRIP_X17) and not any(state.traps for state in ends):
         return Finding("it never asks the kernel")
     must_not_trap = contract.job in (Job.SIGN, Job.AUTH) and contract.mode is not Mode.SVC
-    if must_not_trap and all(state.traps for state in ends):
+    if must_not_trap and all(state.traps or state.is_present is False for state in ends):
         return Finding(f"it always traps, which is not mode {contract.mode}")
     changed = (state.read(name) != name for state in ends for name in ("x16", "x17"))
     is_lean = contract.may_be_lean and any(changed)
@@ -112,6 +114,8 @@ def _operands(contract: Contract) -> tuple[Term, Term]:
 
 
 def _check_end(state: State, routine: Routine, contract: Contract) -> None:
+    if contract.runs_anywhere and state.traps and not state.is_present:
+        raise Damage("it traps before it knows that the kernel signs")
     result = state.read("x30") if contract.slot is None else state.slot(contract.slot)
     if contract.is_added and contract.job is Job.SIGN:
         if [sp for _, sp in state.stored] != ["sp"]:
@@ -166,6 +170,10 @@ def _is_result(state: State, value: Term, contract: Contract) -> bool:
         return value == pointer and bool(state.traps)
     if contract.job is Job.STRIP:
         return value == terms.address_bits(("xpaclri", pointer))
+    if contract.runs_anywhere and not state.is_present:
+        signature = ("pacia", terms.address_bits(pointer), modifier)
+        toggled = terms.xor(pointer, terms.mask(signature, terms.ALL_BITS ^ ADDRESS_MASK))
+        return state.is_present is False and value == toggled
     signing = contract.job is Job.SIGN
     answer = ("sign" if signing else "auth", pointer, modifier)
     if value == answer or (value == ("key page", *answer) and value in state.nonzero):

@@ -115,12 +115,7 @@ def test_every_instruction_unwinds_and_the_slot_is_never_plain(build, mode):
     stubs = range(block["sh_addr"], block["sh_addr"] + block["sh_size"])
 
     def look(machine, start):
-        registers = {number: machine.x(number) for number in (15, 16, 17, 19, 20, 29, 30, 31)}
-        pc, depth = start, 0
-        while pc != RETURN - 1:
-            registers = unwinder.step(pc, registers, machine.load)
-            pc, depth = registers["pc"] - 1, depth + 1
-            assert depth <= 2, hex(start)
+        registers, depth = unwinder.to_caller(machine, start)
         assert registers[31] == ENTRY_SP, hex(start)
         assert {n: registers[n] for n in machine.callee_saved} == machine.callee_saved, hex(start)
         depths[depth, start in stubs] += 1

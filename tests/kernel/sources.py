@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kpac_rewrite import KpacError
 from kpac_rewrite.vm import tree
+from kpac_rewrite.vm.build import build_kernel
 from kpac_rewrite.vm.host import cache_dir, make_once
 from tests.support import debian
 from tests.support.tools import run_tool
@@ -24,6 +25,11 @@ def linux_archive(linux):
             Path(scratch, f"usr/src/{package}.tar.xz").rename(target)
 
     return make_once(cache_dir(suite) / f"{package}.tar.xz", extract)
+
+
+def kernel_without_kpac():
+    """With 39-bit addresses, where Debian's own has more."""
+    return build_kernel(configs=["lean", "bare", "pi4", "off"], source=linux_archive("6.12"))
 
 
 def linux_tree(linux):

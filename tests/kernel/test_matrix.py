@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 import pytest
 
 from kpac_rewrite.vm.build import build_kernel
+from tests.anywhere.systems import check_system
 from tests.kernel.boot import boot
 from tests.kernel.selftests import cases_of, run_selftests
-from tests.kernel.sources import linux_archive
+from tests.kernel.sources import kernel_without_kpac, linux_archive
 from tests.kernel.userland import run_stress, shell
 from tests.support.guest import PAC_CPU
 
@@ -119,6 +120,20 @@ def test_hardened_bash(machine, mode):
     assert requests > 1000  # Far more than the checks at entry.
 
 
+def test_files_that_run_anywhere(machine):
+    check_system(patched=True, pac=machine.get("cpu") == PAC_CPU, **machine)
+
+
+def test_they_leave_signing_to_the_cpu_with_39_bit_addresses(tmp_path):
+    machine = boot_options(BOARDS["pi4-debug"], tmp_path) | {"cpu": PAC_CPU}
+    check_system(patched=True, pac=True, **machine)
+
+
+@pytest.mark.parametrize("cpu", ["cortex-a72", PAC_CPU])
+def test_they_run_on_a_stock_kernel_with_39_bit_addresses(cpu):
+    check_system(patched=False, pac=cpu == PAC_CPU, kernel=kernel_without_kpac(), cpu=cpu)
+
+
 @pytest.mark.parametrize(
     ("backend", "logged"),
     [
@@ -137,7 +152,7 @@ def test_backend(backend, logged, tmp_path):
 
 
 def test_switched_off_it_is_a_stock_kernel():
-    kernel = build_kernel(configs=["lean", "bare", "off"], source=linux_archive("6.12"))
+    kernel = kernel_without_kpac()
     files = shell() | {"hardened": shell("svc")["bash"]}
     results, _ = boot(files, {"plain": SCRIPT, "hardened": ["/hardened"]}, kernel=kernel)
     assert (results["plain"].text, results["plain"].stats) == (OUTPUT, {})

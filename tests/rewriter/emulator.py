@@ -18,6 +18,7 @@ ENTRY_SP = STACK + STACK_SIZE - 64
 HEADER, MAILBOX, SCRATCH, RETURN = 0x7000000000, 0x7100000000, 0x7200000000, 0x7300000000
 MASK = (1 << 48) - 1
 TABLE_SIZE, TAG = 4096, 0xFF << 56
+SERVICE, BLANK = 1 << 62, HEADER + 2048
 SITE_TAG = 0x5173
 KEY_PAGE = 0x7400000000
 ROUTINES = (KEY_PAGE, KEY_PAGE + 4)  # To sign and to check. Each is a br x14, with a hook.
@@ -44,6 +45,9 @@ def _ignore_the_tag(cpu, address, access, entry, _):
 
 
 class Machine:
+    first_headers = (0, BLANK | SERVICE)
+    """As with pointer authentication and without."""
+
     def __init__(self, data):
         self.cpu = cpu = unicorn.Uc(unicorn.UC_ARCH_ARM64, unicorn.UC_MODE_ARM)
         cpu.ctl_set_cpu_model(arm.UC_CPU_ARM64_A72)
@@ -63,6 +67,7 @@ class Machine:
         cpu.hook_add(unicorn.UC_HOOK_CODE, self._step)
         self._chance = random.Random(0)
         self.traps = self.answers = self.computed = 0
+        self.forget()
 
     def x(self, number):
         return self.cpu.reg_read(arm.UC_ARM64_REG_SP if number == 31 else _X[number])
@@ -141,7 +146,7 @@ class Machine:
             assert self.x(8) == 0x2000000AC
             self._fill(result & MASK, modifier)
         elif immediate >= 0x9AE:
-            cpu.reg_write(arm.UC_ARM64_REG_TPIDRRO_EL0, HEADER)
+            cpu.reg_write(arm.UC_ARM64_REG_TPIDRRO_EL0, HEADER | SERVICE)
             self.store(HEADER + 8, MAILBOX)
             self.store(MAILBOX, 0, 0, 0, 0, self._chance.choice([0, 2, 50, 50, 50]))
 
@@ -157,5 +162,5 @@ class Machine:
 
     def forget(self):
         """As after fork or exec."""
-        self.cpu.reg_write(arm.UC_ARM64_REG_TPIDRRO_EL0, 0)
+        self.cpu.reg_write(arm.UC_ARM64_REG_TPIDRRO_EL0, self._chance.choice(self.first_headers))
         self.cpu.mem_write(HEADER - TABLE_SIZE, bytes(TABLE_SIZE + 4096))

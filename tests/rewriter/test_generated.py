@@ -131,12 +131,7 @@ def test_every_instruction_unwinds(program, hardened):
     depths = Counter()
 
     def unwind(machine, start):
-        registers = {number: machine.x(number) for number in (15, 16, 17, 19, 20, 29, 30, 31)}
-        pc, depth = start, 0
-        while pc != RETURN - 1:
-            registers = unwinder.step(pc, registers, machine.load)
-            pc, depth = registers["pc"] - 1, depth + 1
-            assert depth <= 2, hex(start)
+        registers, depth = unwinder.to_caller(machine, start)
         assert registers[31] == ENTRY_SP, hex(start)
         assert all(registers[number] == machine.callee_saved[number] for number in (19, 20))
         depths[depth] += 1

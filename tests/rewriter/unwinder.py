@@ -5,6 +5,7 @@ from bisect import bisect_right
 from elftools.dwarf.callframe import FDE, RegisterRule
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 
+from tests.rewriter.emulator import RETURN
 from tests.rewriter.helpers import parse
 
 
@@ -34,6 +35,16 @@ class Unwinder:
                 assert rule.type == RegisterRule.VAL_EXPRESSION
                 caller[number] = self._evaluate(rule.arg, cfa, registers, load)
         return caller | {"pc": caller[fde.cie["return_address_register"]]}
+
+    def to_caller(self, machine, start):
+        """From the machine's state at `start`: the registers at RETURN, and the frames to there."""
+        registers = {number: machine.x(number) for number in (15, 16, 17, 19, 20, 29, 30, 31)}
+        pc, depth = start, 0
+        while pc != RETURN - 1:
+            registers = self.step(pc, registers, machine.load)
+            pc, depth = registers["pc"] - 1, depth + 1
+            assert depth <= 2, hex(start)
+        return registers, depth
 
     def _evaluate(self, expression, cfa, registers, load):
         stack = [cfa]

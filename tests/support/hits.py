@@ -9,10 +9,13 @@ from tests.support.guest import run_batch
 from tests.support.tools import cross_compile
 
 _ADDED = Options(add_signing=True, unprotect=("*",), protect=("round_trip",))
+_ANYWHERE = Options(on_stock_kernel="run")
 _UNSIGNED = "-mbranch-protection=none"
 STUBS = {
     "lean": ((), Options(), Reason.NONE),
     "saving": (("-DNOTHING_SPARE",), Options(), Reason.NO_SPARE_REGISTERS),
+    "lean, runs anywhere": ((), _ANYWHERE, Reason.NONE),
+    "saving, runs anywhere": (("-DNOTHING_SPARE",), _ANYWHERE, Reason.NO_SPARE_REGISTERS),
     "added": ((_UNSIGNED,), _ADDED, Reason.NONE),
     "added in a frame": ((_UNSIGNED, "-DFRAME=600"), _ADDED, Reason.NONE),
     "added in a frame over 4 KiB": ((_UNSIGNED, "-DFRAME=6000"), _ADDED, Reason.NONE),

@@ -9,7 +9,8 @@ pytestmark = pytest.mark.guest
 
 @pytest.fixture(scope="module")
 def costs():
-    return request_costs(["lean", "saving", "added", "added in a frame"])
+    anywhere = ("lean, runs anywhere", "saving, runs anywhere")
+    return request_costs(["lean", "saving", "added", "added in a frame", *anywhere])
 
 
 def test_a_hit_takes_at_most_14_instructions_and_a_miss_160_without_a_trap(costs):
@@ -17,6 +18,11 @@ def test_a_hit_takes_at_most_14_instructions_and_a_miss_160_without_a_trap(costs
     assert 10 < lean.first_place <= 14
     assert lean.first_place < lean.second_place <= 35 < lean.key_page <= 160
     assert lean.first_place < saving.first_place <= 24
+
+
+@pytest.mark.parametrize("stub", ["lean", "saving"])
+def test_running_anywhere_adds_one_to_a_hit(costs, stub):
+    assert costs[f"{stub}, runs anywhere"].first_place == costs[stub].first_place + 1
 
 
 @pytest.mark.parametrize("stub", ["added", "added in a frame"])

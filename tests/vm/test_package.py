@@ -10,10 +10,9 @@ from click.testing import CliRunner
 from kpac_rewrite import harden
 from kpac_rewrite.cli import main
 from kpac_rewrite.vm import patch
-from kpac_rewrite.vm.build import build_kernel
 from kpac_rewrite.vm.tree import write_if_changed
 from tests.kernel.boot import boot, static_program
-from tests.kernel.sources import linux_archive
+from tests.kernel.sources import kernel_without_kpac, linux_archive
 from tests.kernel.userland import shell
 from tests.support.debian import SHELL_PACKAGES, debian_root
 from tests.support.guest import SIGILL_STATUS, run_guest
@@ -105,7 +104,7 @@ ls /usr/lib/linux-image-*/*/*.dtb /lib/modules/*/modules.dep /lib/modules/*/buil
 @pytest.mark.kernels
 def test_the_packages_install_and_their_kernel_stops_an_attack(tmp_path):
     # The board runs a kernel without KPAC, and this is its /proc/config.gz.
-    image = build_kernel(configs=["lean", "bare", "off"], source=linux_archive("6.12")).read_bytes()
+    image = kernel_without_kpac().read_bytes()
     config = zlib.decompressobj(31).decompress(image.partition(b"IKCFG_ST")[2])
     config += b"CONFIG_MODULES=y\nCONFIG_BINFMT_MISC=m\nCONFIG_ARCH_BITMAIN=y\n"
     (tmp_path / "board.config").write_bytes(config)

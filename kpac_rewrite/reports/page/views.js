@@ -5,6 +5,7 @@ const STATUS = {
   "left-alone": "left alone", "failed": "failed",
 };
 const statusOf = (file) => file.unopened ? "not opened" : STATUS[file.status];
+const runsAnywhere = (file) => file.on_stock_kernel === "run";
 const heading = (text) => el("h1", { tabIndex: -1 }, text);
 
 
@@ -53,10 +54,15 @@ function filesView(state) {
   };
   const growth = (row) => files[row].size && files[row].size.hardened / files[row].size.original - 1;
   const modes = new Set(present(files.map((file) => file.mode)));
+  const anywhere = files.filter(runsAnywhere).length;
   const now = totals.functions.protected - totals.planned_functions;
   return [
     heading(report.input.path),
-    faint(separated([plural(files.length, "file"), modes.size && `mode ${[...modes].join(" and ")}`], ", "), "p"),
+    faint(separated([
+      plural(files.length, "file"),
+      modes.size && `mode ${[...modes].join(" and ")}`,
+      anywhere && `${plural(anywhere, "file")} can run on a stock kernel`,
+    ], ", "), "p"),
     gateBox(),
     isPlan && planBox(`${plural(totals.files.planned, "file")} would be hardened; ${plural(now, "function")} protected now.`),
     headline(totals, { planned: isPlan, scopes: totals.scopes, place: {}, outside }),
@@ -117,7 +123,12 @@ function fileView(file, list, sites, state) {
     return [view, faint(capital(statusOf(file)), "p"), isLone && gateBox(), attention([...fileItems(file), ...general])];
   }
   view.push(
-    faint(`${capital(statusOf(file))}; mode ${file.mode}${file.race_free ? ", race-free" : ""}${file.add_signing ? ", signing added" : ""}`, "p"),
+    faint(separated([
+      `${capital(statusOf(file))}; mode ${file.mode}`,
+      file.race_free && "race-free",
+      file.add_signing && "signing added",
+      runsAnywhere(file) && "runs on a stock kernel",
+    ], ", "), "p"),
     isLone && gateBox(),
     file.status === "planned" && planBox("The file is not hardened yet, so nothing in it is protected now."),
     headline(file, { planned: file.isPlan, scopes: [file.scope], place: filePlace(file) }),

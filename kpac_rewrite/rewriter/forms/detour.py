@@ -47,7 +47,8 @@ _LEAN = _Roles(
 
 def suits(subject: Subject) -> Bools:
     """A strip needs one if it may meet the CPU's own signature, which a mask would not remove."""
-    selection, has_stubs = subject.selection, subject.options.mode != Mode.SVC
+    selection, options = subject.selection, subject.options
+    has_stubs = options.mode != Mode.SVC or options.runs_anywhere
     return np.where(selection.kind == Kind.STRIP, ~selection.sees_own_address, has_stubs)
 
 

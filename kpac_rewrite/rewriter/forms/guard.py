@@ -34,7 +34,7 @@ def most_guards(plan: Plan) -> int:
 
 def add_guards(plan: Plan, block: range) -> Plan:
     """``block`` is where the stubs will be."""
-    if not plan.requests.any():
+    if plan.subject.options.runs_anywhere or not plan.requests.any():
         return plan
     binary, sites, traps = plan.subject.binary, plan.sites, plan.form == Form.SVC
     code, (needed, constructors) = binary.code, _early_code(plan, traps)

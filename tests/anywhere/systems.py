@@ -1,0 +1,67 @@
+"""One set of files, hardened with --on-stock-kernel run, and what they must do on each system."""
+
+import functools
+import signal
+import tempfile
+from pathlib import Path
+
+from kpac_rewrite import Options, harden
+from tests.kernel.boot import boot
+from tests.support import debian
+from tests.support.guest import SIGILL_STATUS
+from tests.support.tools import REPOSITORY, cross_compile
+from tests.system.unwinding import EXPECTED, build_unwind
+
+HIJACKED, SIGSEGV_STATUS = 66, 128 + signal.SIGSEGV
+VARIANTS = {
+    **{mode: Options(mode, on_stock_kernel="run") for mode in ("cached", "rcsc", "svc")},
+    "added": Options(add_signing=True, on_stock_kernel="run"),
+}
+_LIBRARIES = ("ld-linux-aarch64.so.1", "libc.so.6", "libm.so.6", "libgcc_s.so.1", "libstdc++.so.6")
+_TRIES = 6  # With the CPU's 7 bits, four of them succeed in fewer than one run in ten million.
+
+
+def libraries():
+    return debian.debian_root("dash", "libstdc++6") / "usr/lib/aarch64-linux-gnu"
+
+
+@functools.cache
+def files():
+    """{name: bytes}. NAME-exit needs the patched kernel, and uses the same libraries."""
+    found = {
+        name: harden((libraries() / name).read_bytes(), VARIANTS["cached"]).data
+        for name in _LIBRARIES
+    }
+    found["sh"] = (libraries() / "../../bin/dash").read_bytes()
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "program")
+        builders = {
+            "unwind": functools.partial(build_unwind, path),
+            "victim": functools.partial(cross_compile, REPOSITORY / "examples/demo/victim.c", path),
+        }
+        for name, build in builders.items():
+            signed, unsigned = build().read_bytes(), build("-mbranch-protection=none").read_bytes()
+            for variant, options in (VARIANTS | {"exit": Options()}).items():
+                original = unsigned if options.add_signing else signed
+                found[f"{name}-{variant}"] = harden(original, options).data
+    return {name: bytes(data) for name, data in found.items()}
+
+
+def check_system(*, patched, pac, append="", **machine):
+    variants = [*VARIANTS, *["exit"] * patched]
+    cases = {(v, case): [f"/unwind-{v}", case] for v in variants for case in EXPECTED}
+    for variant in set(variants) - {"cached"}:  # The emulator steps through those.
+        del cases[variant, "every_instruction"]
+    calm = {(v, "calm"): [f"/victim-{v}"] for v in VARIANTS}
+    attacks = {(v, n): [f"/victim-{v}", "attack"] for v in VARIANTS for n in range(_TRIES)}
+    options = {"service_cores": 0, "append": f"PATH=/ {append}", **machine}
+    results, _ = boot(files(), calm | cases | attacks, **options)
+
+    for key in cases | calm:
+        text = EXPECTED.get(key[1], "hello\ngreet() returned to main()\n")
+        assert (results[key].status, results[key].text) == (0, text), (key, results[key])
+    assert bool(results["added", "calm"].stats.get("svc_ops")) == (patched and not pac)
+    stopped = SIGSEGV_STATUS if pac else SIGILL_STATUS if patched else HIJACKED
+    for variant in VARIANTS:
+        statuses = [results[variant, n].status for n in range(_TRIES)]
+        assert set(statuses) <= {stopped, HIJACKED} and statuses.count(stopped) >= 3, variant
