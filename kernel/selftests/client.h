@@ -45,11 +45,13 @@ static inline u64 header_register(void)
 	return value;
 }
 
-/* NULL also for the one in the vDSO, which names nothing and alone starts no page. */
+/* With only a version 2 tag. NULL for the blank one, which alone starts no page. */
 static inline struct header *header(void)
 {
 	u64 value = header_register();
 
+	if (!(value >> KPAC_V2_BIT))
+		value &= KPAC_ADDRESS_MASK;
 	return value % 4096 ? NULL : (struct header *)value;
 }
 
