@@ -198,7 +198,10 @@ TEST(polling_does_not_hold_up_rcu)
 
 #define INSTANCE	TRACING "instances/kpac/"
 
-/* To remove an instance's tracer, the kernel waits for RCU Tasks. */
+/*
+ * To remove an instance's tracer, the kernel waits for RCU Tasks. The traced function is not one of
+ * kpacd's: under QEMU 7.2, a CPU that spins in a function may never see it patched.
+ */
 TEST(function_tracer_comes_and_goes_while_polling)
 {
 	bool traced;
@@ -209,11 +212,12 @@ TEST(function_tracer_comes_and_goes_while_polling)
 	keep_cpu1_polling();
 
 	CHECK(!mkdir(INSTANCE, 0700));
-	CHECK(write_text(INSTANCE "set_ftrace_filter", "kpac_mailbox_answer"));
+	CHECK(write_text(INSTANCE "set_ftrace_filter", "__arm64_sys_getppid"));
 	CHECK(write_text(INSTANCE "current_tracer", "function"));
 	check_served();
+	syscall(SYS_getppid);
 	CHECK(write_text(INSTANCE "tracing_on", "0"));
-	traced = strstr(read_text(INSTANCE "trace"), "kpac_mailbox_answer <-");
+	traced = strstr(read_text(INSTANCE "trace"), "__arm64_sys_getppid <-");
 	CHECK(write_text(INSTANCE "current_tracer", "nop") && !rmdir(INSTANCE));
 	CHECK(traced && kpacd_state() == 'R');
 }
