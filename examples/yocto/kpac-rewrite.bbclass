@@ -3,8 +3,10 @@
 # Copy this into a layer's classes/ directory, and add to the distribution's or local configuration:
 #   IMAGE_CLASSES += "kpac-rewrite"
 #   KPAC_REWRITE = "/opt/kpac-rewrite/bin/kpac-rewrite"
+#   REQUIRED_VERSION_linux-yocto = "6.12%"
 #   TARGET_CC_ARCH:append:aarch64 = " -mbranch-protection=pac-ret"
-# Leave the last line out if the tune already passes a -mbranch-protection that signs.
+# Leave the last line out if the tune already passes a -mbranch-protection that signs. The
+# .bbappend beside this file patches that kernel.
 #
 # The packages themselves stay as they are. Their post-install steps run target programs under
 # qemu-user, where a hardened program exits 126, so hardening has to wait until those are done.
@@ -12,16 +14,19 @@
 # BitBake hides the host's PATH: give an absolute path, or add kpac-rewrite to HOSTTOOLS.
 KPAC_REWRITE ?= "kpac-rewrite"
 KPAC_MODE ?= "cached"
-KPAC_FAIL_UNDER ?= "99"
-# Such as --exclude GLOB or --baseline REPORT.json.
-KPAC_EXTRA_ARGS ?= ""
+# The least share of functions to accept, in percent.
+KPAC_FAIL_UNDER ?= "95"
+# Add such as --on-stock-kernel run, --exclude GLOB or --baseline REPORT.json.
+KPAC_EXTRA_ARGS ?= "--add-signing"
 KPAC_REPORT ?= "${IMGDEPLOYDIR}/${IMAGE_LINK_NAME}.kpac"
 
 kpac_rewrite_rootfs() {
 	"${KPAC_REWRITE}" "${IMAGE_ROOTFS}" --in-place \
-		--mode "${KPAC_MODE}" --fail-under "${KPAC_FAIL_UNDER}" \
+		--mode "${KPAC_MODE}" --fail-under-functions "${KPAC_FAIL_UNDER}" \
 		--report "${KPAC_REPORT}.json" --report "${KPAC_REPORT}.html" \
 		${KPAC_EXTRA_ARGS}
 }
 
-ROOTFS_POSTPROCESS_COMMAND:append:aarch64 = " kpac_rewrite_rootfs;"
+# Kirkstone needs the semicolon. Later releases take each word for a dependency of do_rootfs, so
+# without the space they would not run it again when a KPAC_ variable changes.
+ROOTFS_POSTPROCESS_COMMAND:append:aarch64 = " kpac_rewrite_rootfs ; "

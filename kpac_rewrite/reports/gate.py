@@ -28,17 +28,22 @@ class Failure:
 
 
 def fail_under(results: Results, floor: Decimal) -> list[Failure]:
-    """Fail if less than `floor` percent of the sites in scope are protected, or there are none."""
+    """Fail if less than `floor` percent of the sites in scope are protected, or there are few."""
     totals = results.totals
     if not totals.wanted and not totals.out_of_scope:
         return _no_sites(results, "fail-under")
-    if 100 * totals.protected >= floor * totals.wanted:
-        return []
-    message = (
-        f"{totals.share} of sites {_are(results)} protected, which is under {floor:f}% "
-        f"({totals.missed:,} of {totals.wanted:,} missed)"
-    )
-    return [Failure("fail-under", message)]
+    messages = []
+    if 100 * totals.protected < floor * totals.wanted:
+        messages.append(
+            f"{totals.share} of sites {_are(results)} protected, which is under {floor:f}% "
+            f"({totals.missed:,} of {totals.wanted:,} missed)"
+        )
+    if 10 * totals.signing_functions < totals.all_functions:
+        messages.append(
+            f"only {totals.signing_functions:,} of {totals.all_functions:,} functions sign their "
+            f"return address, which is under a tenth; {ADD_SIGNING}"
+        )
+    return [Failure("fail-under", message) for message in messages]
 
 
 def fail_under_functions(results: Results, floor: Decimal) -> list[Failure]:
@@ -54,6 +59,8 @@ def fail_under_functions(results: Results, floor: Decimal) -> list[Failure]:
         f"which is under {floor:f}% "
         f"({totals.missed_functions:,} missed, {totals.unsigned_functions:,} never sign)"
     )
+    if totals.unsigned_functions > totals.missed_functions:
+        message += f"; {ADD_SIGNING}"
     return [Failure("fail-under-functions", message)]
 
 

@@ -1,24 +1,36 @@
-"""The build-system examples, run as their hosts would run them, but without those hosts."""
+"""The build-system examples, run as their hosts would, with what can be had of those."""
 
-import gzip
 import re
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.cli.helpers import NO_PAC, contents, hardened, kpac, make_tree, program, put, spawn
+from kpac_rewrite import Options, harden
+from kpac_rewrite.vm.patch import LINUX_VERSIONS
+from tests.cli.helpers import NO_PAC, contents, make_tree, program, put, spawn
 from tests.containers import rootfs
-from tests.containers.helpers import load, make_tar, read_tar, shell
+from tests.containers.helpers import load, shell
+from tests.containers.images import MIB, make_ext, read_ext
 from tests.support.tools import REPOSITORY, require, run_tool
+from tests.vm.test_boot import firmware
 
 EXAMPLES = REPOSITORY / "examples"
+
+
+def hardened():
+    return bytes(harden(program(), Options(add_signing=True)).data)
 
 
 def test_buildroot_script(tmp_path):
     script = shutil.copy(EXAMPLES / "buildroot/post-fakeroot.sh", tmp_path)
     images = make_tree(tmp_path / "images", {})
-    env = {"BINARIES_DIR": str(images)}
+    config = put(tmp_path / "config", b"BR2_LINUX_KERNEL=y\n")
+    env = {"BINARIES_DIR": str(images), "BR2_CONFIG": str(config), "BUILD_DIR": str(tmp_path)}
+    assert "without CONFIG_KPAC" in spawn(images, command=[script], env=env, status=1).stderr
+    put(tmp_path / "linux-custom/.config", b"CONFIG_KPAC=y\n")
     steps = f"""
         rootfs build target program; rootfs snapshot target >before
         {script} target arguments-for-other-scripts; rootfs snapshot target >after
@@ -29,37 +41,65 @@ def test_buildroot_script(tmp_path):
 
     shutil.copy(images / "kpac-report.json", tmp_path / "kpac-baseline.json")
     worse = make_tree(tmp_path / "worse", {"bin/setuid": program(NO_PAC), "bin/linked": program()})
-    assert "bin/setuid: had 6" in spawn(worse, command=[script], env=env, status=1).stderr
+    said = spawn(worse, command=[script], env=env | {"KPAC_FLAGS": ""}, status=1).stderr
+    assert "bin/setuid: had " in said and "which is under 95%" in said
 
 
-@pytest.mark.parametrize(("flags", "status"), [((), 0), ((NO_PAC,), 1)])
-def test_yocto_function(tmp_path, flags, status):
+def bitbake(directory, *settings, status=0):
+    """Run the class's part of do_rootfs, and give what that task's hash would be made of."""
     require("fakeroot-pseudo")
-    text = (EXAMPLES / "yocto/kpac-rewrite.bbclass").read_text()
-    root = make_tree(tmp_path / "rootfs", {"usr/bin/app": program(*flags)})
-    variables = dict(re.findall(r'^(\w+) \?= "(.*)"$', text, re.MULTILINE))
-    variables |= {"IMAGE_ROOTFS": root, "IMGDEPLOYDIR": tmp_path, "IMAGE_LINK_NAME": "image"}
-    [name] = re.findall(r'^ROOTFS_POSTPROCESS_COMMAND\S* = " (\w+);"', text, re.MULTILINE)
-    function = re.search(rf"^{name}\(\) {{.*?^}}", text, re.MULTILINE | re.DOTALL)[0]
-    while "${" in function:
-        function = re.sub(r"\$\{(\w+)\}", lambda match: str(variables[match[1]]), function)
-    spawn(command=["fakeroot-pseudo", "--", "sh", "-ec", f"{function}\n{name}"], status=status)
-    assert bool(load(tmp_path / "image.kpac.json")["gate_failures"]) == bool(status)
-    assert contents(root) == {"usr/bin/app": program(NO_PAC) if status else hardened()}
+    driver, example = (
+        Path(__file__).with_name("bitbake.py"),
+        EXAMPLES / "yocto/kpac-rewrite.bbclass",
+    )
+    command = ["fakeroot-pseudo", "--", sys.executable, "-P", driver, example, directory]
+    return spawn(*settings, command=command, cwd=directory, status=status).stdout
+
+
+def test_yocto_class(tmp_path):
+    root = make_tree(tmp_path / "rootfs", {"usr/bin/app": program()})
+    inputs = bitbake(tmp_path).split()
+    assert {"KPAC_MODE", "KPAC_FAIL_UNDER", "KPAC_EXTRA_ARGS"} <= set(inputs)
+    assert contents(root) == {"usr/bin/app": hardened()}
+    put(root / "usr/bin/unsigned", program(NO_PAC))
+    bitbake(tmp_path, "KPAC_EXTRA_ARGS=", status=1)
+    assert load(tmp_path / "image.kpac.json")["gate_failures"]
+
+
+def run_step(name, directory, status=0):
+    steps = yaml.safe_load((EXAMPLES / "ci/harden.yml").read_text())["jobs"]["harden"]["steps"]
+    [step] = [each for each in steps if each.get("id") == name]
+    return spawn(command=["sh", "-ec", step["run"]], cwd=directory, status=status)
 
 
 def test_ci_job(tmp_path):
-    workflow = yaml.safe_load((EXAMPLES / "ci/harden.yml").read_text())
-    [step] = [each for each in workflow["jobs"]["harden"]["steps"] if each.get("id") == "harden"]
-    command = ["bash", "-ec", step["run"]]
+    def build(data):
+        make_ext(tmp_path / "build/rootfs.ext4", make_tree(tmp_path / "build/in", data), 8 * MIB)
+
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")
     run_tool("git", "init", tmp_path)
     run_tool("git", *identity, "commit", "--allow-empty", "--no-gpg-sign", "-m.", cwd=tmp_path)
-    archive = put(tmp_path / "build/rootfs.tar.gz", gzip.compress(make_tar({"app": program()})))
-    kpac("report", archive, "-o", tmp_path / "kpac-baseline.json")
-    spawn(command=command, cwd=tmp_path)
-    assert read_tar((tmp_path / "out/rootfs.tar.gz").read_bytes()) == {"app": hardened()}
+    build({"app": program(), "other": program()})
+    run_step("harden", tmp_path)
+    assert read_ext(tmp_path / "out/rootfs.ext4", "app") == hardened()
 
-    put(archive, gzip.compress(make_tar({"app": program("-DUNSIGNED")})))
-    spawn(command=command, cwd=tmp_path, status=1)
+    shutil.copy(tmp_path / "out/report.json", tmp_path / "kpac-baseline.json")
+    build({"app": program("-DMISSED"), "other": program("-DMISSED")})
+    run_step("harden", tmp_path, status=1)
+    gates = {each["gate"] for each in load(tmp_path / "out/report.json")["gate_failures"]}
+    assert gates == {"fail-under-functions", "baseline"}
     assert load(tmp_path / "out/report.sarif")["runs"][0]["results"][0]["ruleId"] == "gate"
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_ci_job_boots_the_image(tmp_path):
+    make_ext(make_tree(tmp_path / "out", {}) / "rootfs.ext4", firmware(tmp_path / "in"), 16 * MIB)
+    assert "the image came up" in run_step("boot", tmp_path).stderr
+
+
+@pytest.mark.parametrize("example", ["buildroot", "yocto", "ci"])
+def test_each_names_one_series_of_linux_that_the_patch_has(example):
+    text = " ".join(f"{name} {data}" for name, data in contents(EXAMPLES / example).items())
+    [series] = set(re.findall(r"(?:--linux |_VALUE=\"|linux-yocto[_ =\"]+)(\d+\.\d+)", text))
+    assert series in LINUX_VERSIONS

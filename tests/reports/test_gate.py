@@ -53,6 +53,18 @@ def test_no_sites_at_all_fails_and_names_the_flag(tmp_path, gate):
         assert FLAG in kpac("report", path, gate, "0", status=1).stderr
 
 
+def test_a_few_signing_functions_do_not_pass_for_a_whole_build(tmp_path):
+    """The sample has six functions, and three of them sign."""
+    files = {"signed": program(), **{f"unsigned{n}": program(NO_PAC) for n in range(4)}}
+    tree = make_tree(tmp_path / "tree", files)
+    kpac("report", tree, "--fail-under=99")
+    kpac("report", tree, "--fail-under=99", "--unprotect=*")
+    put(tree / "one more", program(NO_PAC))
+    said = kpac("report", tree, "--fail-under=0", status=1).stderr
+    assert "only 3 of 36 functions sign their return address" in said and "--add-signing" in said
+    kpac("report", tree, "--fail-under=99", "--add-signing")
+
+
 def test_a_broken_file_is_not_blamed_on_the_compiler(tmp_path):
     tree = make_tree(tmp_path / "tree", {"app": program()[:200]})
     errors = kpac("report", tree, "--fail-under", "0", status=3).stderr
