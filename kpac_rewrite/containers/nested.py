@@ -15,6 +15,7 @@ from ..errors import KpacError
 from ..names import printable
 from ..options import Scope
 from ..results import FileResult, Results, Status
+from . import dpkg
 from .budget import Budget
 from .container import Listing, Member, Writing
 from .files import explain, open_quietly
@@ -64,8 +65,8 @@ class Level:
             f"{'on-stock-kernel=run ' * options.runs_anywhere}version={__version__}"
         )
         threads, progress = self.runner.processes, self.runner.progress
-        level = settings.compress_level
-        return Writing(settings.epoch, level, threads, hardening, progress, self.warn)
+        level, needs_kernel = settings.compress_level, not options.runs_anywhere
+        return Writing(settings.epoch, level, threads, hardening, needs_kernel, progress, self.warn)
 
 
 def harden_members(
@@ -121,6 +122,8 @@ def _harden_found(
         inner.warn(text)
     if changed and (signature := container.broken_by(member for member, _ in changed)):
         inner.warn(f"removed {signature}, which no longer matched; make it anew")
+    if changed:
+        dpkg.renew_in(container)
     return bool(changed)
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
 from ..errors import KpacError
 from ..results import FileResult, Results
+from . import dpkg
 from .budget import Budget
 from .container import Member
 from .files import explain, io_error, open_quietly
@@ -22,7 +24,7 @@ from .runner import Runner
 from .scan import Node, examine, nodes
 from .survey import Verdict
 from .tree_writer import TreeWriter
-from .views import Bytes, OpenFile, Spool
+from .views import Bytes, NamedFile, OpenFile, Spool, View
 
 _MAX_JOB = 64 << 20
 """A container up to this size is one job. A larger one stays here, and its files are the jobs."""
@@ -60,9 +62,12 @@ class _Tree:
         self._index: str | None = None
         self._consequences: set[str] = set()
         self._layouts = Layouts(root, settings.rules)
+        self._listings: dict[str, Node] = {}
+        self._renewed: dict[str, View] = {}
 
     def harden(self) -> None:
         wanted = self._scan()
+        self._database = self._read_database(wanted)
         large = {
             node for node, verdict in wanted.items() if verdict.format and self._is_large(node)
         }
@@ -75,7 +80,7 @@ class _Tree:
         with closing(self._runner.map(small, lambda node: node.size, job_for)) as outcomes:
             for node, outcome in outcomes:
                 new = None if outcome.data is None else Bytes(outcome.data)
-                if self._writer.store(node, new, outcome.results) and new:
+                if self._store(node, new, outcome.results):
                     self._changed(wanted[node], outcome.results, outcome.warnings)
         for node in filter(large.__contains__, wanted):
             self._harden_large(node, wanted[node])
@@ -97,12 +102,51 @@ class _Tree:
                 self._unreadable(node.names[0], error)
                 continue
             if verdict is None:
+                if dpkg.is_listing(node.names[0]):
+                    self._listings[node.names[0]] = node
                 self._writer.store(node, None, [])
             elif verdict.left_alone:
                 self._writer.store(node, None, [left_alone(node.names, verdict.left_alone)])
             else:
                 wanted[node] = verdict
         return wanted
+
+    def _read_database(self, wanted: Iterable[Node]) -> dpkg.Database:
+        checksums = {}
+        for node in wanted if self._listings and self._settings.write else ():
+            with suppress(OSError, KpacError):  # Its job will say so.
+                checksums[node.names] = dpkg.md5(NamedFile(self._path(node), node.size))
+        return dpkg.Database(self._listings if checksums else (), checksums, self._contents)
+
+    def _contents(self, name: str) -> View | None:
+        """Of a plain file that can be read, if no symlink or `..` leads to it."""
+        path = os.path.join(self._root, name)
+        with suppress(OSError, ValueError):
+            status = os.lstat(path)
+            is_inside = os.path.realpath(path) == path and path.startswith(self._root)
+            if is_inside and stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
+                return NamedFile(path, status.st_size)
+        return None
+
+    def _store(self, node: Node, new: View | None, results: Iterable[FileResult]) -> bool:
+        """Return whether the file has changed.
+
+        dpkg's checksum goes first. After a kill in between, a second run makes the same bytes.
+        """
+        before = {}
+        for name in self._database.listings_of(node.names) if new else ():
+            text = self._renewed.get(name) or self._contents(name)
+            assert new and text
+            before[name] = Bytes(text.read_all())
+            self._store_listing(name, self._database.renewed(name, before[name], node.names, new))
+        is_stored = self._writer.store(node, new, results)
+        for name, text in () if is_stored else before.items():
+            self._store_listing(name, text)
+        return is_stored and new is not None
+
+    def _store_listing(self, name: str, text: View) -> None:
+        self._renewed[name] = text
+        self._writer.store(self._listings[name], text, [])
 
     def _harden_large(self, node: Node, verdict: Verdict) -> None:
         try:
@@ -113,7 +157,7 @@ class _Tree:
             budget = Budget(node.size, self._settings.max_expanded)
             level = Level(self._settings, self._runner, budget, results)
             new = harden_nested(Member(node.names, OpenFile(file)), verdict, level, spool)
-            if self._writer.store(node, new, results) and new:
+            if self._store(node, new, results):
                 self._changed(verdict, results, results.warnings)
 
     def _harden_layouts(self) -> None:

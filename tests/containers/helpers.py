@@ -75,8 +75,9 @@ def make_ar(members):
     return data
 
 
-def make_deb(files, version="1.0", extra=None):
-    control = make_tar({"./control": CONTROL.format(version=version).encode()})
+def make_deb(files, version="1.0", extra=None, name="sample", scripts=None):
+    fields = CONTROL.format(version=version).replace("sample", name, 1)
+    control = make_tar({"./control": fields.encode(), **(scripts or {})})
     data = make_tar({f"./{name}": contents for name, contents in files.items()})
     members = {b"debian-binary": b"2.0\n", b"control.tar": control, b"data.tar": data}
     return make_ar(members | (extra or {}))

@@ -7,6 +7,7 @@ import tarfile
 import pytest
 
 from kpac_rewrite import __version__
+from kpac_rewrite.containers.formats.preinst import CHECK
 from kpac_rewrite.containers.walk import elf_files
 from tests.cli.helpers import contents, foreign, hardened, kpac, make_tree, program, put, report
 from tests.containers import rootfs
@@ -52,27 +53,28 @@ def headers(data):
 
 
 @pytest.mark.parametrize("compression", mostly_full(COMPRESSIONS, "xz"))
-def test_only_programs_digests_and_two_fields_change(packages, tmp_path, compression):
+def test_only_programs_digests_a_field_and_the_preinst_change(packages, tmp_path, compression):
     old, new = packages / f"{compression}.deb", tmp_path / "new.deb"
     kpac(old, "-o", new)
     kpac(old, "-o", tmp_path / "again.deb")
     kpac(new, "-o", tmp_path / "twice.deb")
     assert len(set(contents(tmp_path).values())) == 1
     assert run_tool("ar", "t", new) == run_tool("ar", "t", old)
-    for which in ("ctrl", "fsys"):
-        assert headers(part(new, which)) == headers(part(old, which))
+    assert headers(part(new, "fsys")) == headers(part(old, "fsys"))
+    added, *kept = headers(part(new, "ctrl"))
+    assert kept == headers(part(old, "ctrl"))
+    assert (added["name"], added["mode"], added["uid"]) == ("./preinst", 0o755, 0)
     files = read_deb(old)
     assert read_deb(new) == {n: hardened() if d == program() else d for n, d in files.items()}
 
     before, after = read_tar(part(old, "ctrl")), read_tar(part(new, "ctrl"))
     digests = [hashlib.md5(data).hexdigest().encode() for data in (program(), hardened())]
     assert before["./md5sums"].count(digests[0]) == len(rootfs.PROGRAMS) + 1
-    kib = [-(-len(data) // 1024) for data in (program(), hardened())]
-    size = 100 + list(files.values()).count(program()) * (kib[1] - kib[0])
     record = f"Kpac-Hardening: mode=cached scope=all race-free=no version={__version__}"
     assert after == before | {
         "./md5sums": before["./md5sums"].replace(*digests),
-        "./control": before["./control"].replace(b" 100\n", f" {size}\n{record}\n".encode()),
+        "./control": before["./control"].replace(b" 100\n", f" 100\n{record}\n".encode()),
+        "./preinst": b"#!/bin/sh\n" + CHECK,
     }
     assert run_tool("dpkg-deb", "--field", new, "Version") == "1:2.0-3\n"
 

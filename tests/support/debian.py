@@ -53,6 +53,25 @@ def debian_root(*packages, suite=SUITE):
     return make_once(cache_dir(suite, "roots") / digest(*packages), unpack)
 
 
+def installed_root(*packages):
+    """The same, with a database in which dpkg finds them installed."""
+
+    def register(root):
+        run_tool("cp", "--archive", "--link", debian_root(*packages), root)
+        database, stanzas = root / "var/lib/dpkg", []
+        (database / "info").mkdir(parents=True, exist_ok=True)
+        (database / "info/format").write_text("1\n")
+        for deb in _download(_closure(["base-files", *packages], SUITE), SUITE):
+            fields, sums = (run_tool("dpkg-deb", "-I", deb, n) for n in ("control", "md5sums"))
+            stanzas.append(f"Status: install ok installed\n{fields}")
+            name = deb.name.split("_")[0] + ":arm64" * ("\nMulti-Arch: same" in fields)
+            (database / f"info/{name}.md5sums").write_text(sums)
+            (database / f"info/{name}.list").write_text(re.sub(r"(?m)^\w+  ", "/", sums))
+        (database / "status").write_text("\n".join(stanzas))
+
+    return make_once(cache_dir(SUITE, "roots") / f"installed-{digest(*packages)}", register)
+
+
 def shell_root():
     """bash, coreutils, grep and sed."""
     return debian_root(*SHELL_PACKAGES)

@@ -96,6 +96,8 @@ class Archive(Format):
         """Hexadecimal digests to replace, in a tar file's names and link targets."""
         self.dropped: set[str] = set()
         """The names of members that are not to be written."""
+        self.prefix = b""
+        """More members, to be written before the first."""
 
     @property
     def entries(self) -> Iterator[Entry]:
@@ -159,6 +161,9 @@ class Archive(Format):
             yield from chunks(part.plain, 0, part.volumes[0].entries[0].start)
         for volume in part.volumes:
             growth = 0
+            if volume is self._parts[0].volumes[0]:
+                growth = len(self.prefix)
+                yield self.prefix
             for entry in volume.entries:
                 writing.progress("packing", entry.start, part.volumes[-1].end)
                 if entry not in edits:

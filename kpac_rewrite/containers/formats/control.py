@@ -1,7 +1,8 @@
 """What a .deb and an .ipk both hold: a data archive, and a control archive that describes it.
 
 The package's version stays, since a suffix would break ``=`` dependencies and could sort above a
-security update. A control field records the hardening.
+security update. A control field records the hardening. For dpkg, Installed-Size stays too, or apt
+would take the package for another than the repository's of that version, and put that one back.
 """
 
 from __future__ import annotations
@@ -10,10 +11,11 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from ...errors import MalformedError
+from ...errors import KpacError, MalformedError
 from ..budget import Budget
 from ..container import Container, Member, Writing, mismatch, read_small
 from ..views import Bytes, Spool, View, digest
+from . import preinst, tar
 from .archive import Archive
 from .entry import normal_name
 
@@ -57,10 +59,31 @@ class ControlledPackage(Container):
             self._data.write(data, writing)
             for listing in self._listed:
                 self._files[listing].new = Bytes(self._renewed_listing(listing))
-            fields = _with_record(self._with_size(data.size), writing.hardening)
-            self._files["control"].new = Bytes(fields)
+            architecture = self._value(b"Architecture")
+            is_for_dpkg = self.kind == "deb" and _DPKG_ARCHITECTURES.fullmatch(architecture)
+            fields = self._fields if is_for_dpkg else self._with_size(data.size)
+            self._files["control"].new = Bytes(_with_record(fields, writing.hardening))
+            if is_for_dpkg and writing.needs_kernel:
+                self._add_check(writing)
             self._control.write(control, writing)
             yield control, data
+
+    def _add_check(self, writing: Writing) -> None:
+        entries, old = list(self._control.entries), self._files.get("preinst")
+        is_odd = any(each.name == "preinst" and not each.regular for each in entries)
+        if is_odd or (old and len(old.names) > 1):
+            raise KpacError(
+                "its preinst is a link, and cannot take the check of the kernel",
+                "make it a plain file, or use --on-stock-kernel run",
+            )
+        time = max(0, int(entries[0].latest))
+        time = time if writing.epoch is None else min(time, writing.epoch)
+        for name, script in preinst.with_check(self._read("preinst") if old else b"").items():
+            if name in self._files:
+                self._files[name].new = Bytes(script)
+            else:
+                self._control.dropped.add(name)  # It may be there, and empty.
+                self._control.prefix += tar.program(f"./{name}", script, time)
 
     def _read(self, name: str) -> bytes:
         return read_small(self._files[name].contents, name)
@@ -70,18 +93,16 @@ class ControlledPackage(Container):
         return field[1].strip() if field else b""
 
     def _with_size(self, packed_size: int) -> bytes:
-        """The control file with a new Installed-Size."""
+        """The control file with a new Installed-Size, which opkg holds against the free space."""
         field = _field(self._fields, b"Installed-Size")
         if not field or not field[1].strip().isdigit() or len(field[1]) >= 20:
             return self._fields
         size = int(field[1])
         sizes = [(each.contents.size, each.new.size) for each in self.members if each.new]
-        architecture = self._value(b"Architecture")
-        is_for_dpkg = self.kind == "deb" and _DPKG_ARCHITECTURES.fullmatch(architecture)
-        if size == self._packed_size and not is_for_dpkg:  # As older releases of OpenWrt count.
+        if size == self._packed_size:  # As older releases of OpenWrt count.
             size = packed_size
         # opkg reads it as bytes, but some makers of .ipk files write KiB, such as nFPM.
-        elif is_for_dpkg or 32 * size < sum(each.contents.size for each in self.members):
+        elif 32 * size < sum(each.contents.size for each in self.members):
             # As dpkg-gencontrol counts: each file rounded up to KiB, and hard links once.
             size += sum((new + 1023) // 1024 - (old + 1023) // 1024 for old, new in sizes)
         else:

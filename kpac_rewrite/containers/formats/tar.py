@@ -112,6 +112,14 @@ def edit(
     return bytes(edited + _sealed(block) + holes)
 
 
+def program(name: str, contents: bytes, mtime: int) -> bytes:
+    """A whole new member, which root owns and all may run."""
+    member = tarfile.TarInfo(name)
+    member.size, member.mtime, member.mode = len(contents), mtime, 0o755
+    member.uname = member.gname = "root"
+    return member.tobuf(tarfile.GNU_FORMAT) + contents + bytes(-len(contents) % _BLOCK)
+
+
 def _gnu_map(block: bytearray, extents: Extents) -> bytes:
     """Put the first extents and the file's size in the header. Return the blocks of the rest."""
 
