@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from kpac_rewrite.errors import KpacError
+from kpac_rewrite.names import inert
 from kpac_rewrite.vm import guest
 from kpac_rewrite.vm.qemu import MAX_CPUS, Machine
 from kpac_rewrite.vm.relay import Streams
@@ -26,6 +27,13 @@ _PROMISED_COUNTERS = ("auth_failures", "rcsc_ops", "svc_ops")
     type=_DIRECTORY,
     metavar="DIR",
     help="The guest's /; never changed. [default: the cross compiler's sysroot]",
+)
+@click.option(
+    "--boot",
+    type=click.Path(exists=True, path_type=Path),
+    metavar="IMAGE",
+    help="Boot this tree, initramfs or disk image with its own init; never changed. CMD is then "
+    "optional, and runs once the system is up.",
 )
 @click.option(
     "--share",
@@ -73,15 +81,17 @@ _PROMISED_COUNTERS = ("auth_failures", "rcsc_ops", "svc_ops")
 )
 @click.option("--stats", type=_OUTPUT, help="Write the kernel's counters here, as JSON.")
 @click.option("--kernel-log", type=_OUTPUT, help="Write the kernel's messages here.")
+@click.option("--console", type=_OUTPUT, help="Write what appeared on the console here.")
 @click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),
     metavar="S",
-    help="Kill the command after S seconds and exit 124.",
+    help="Kill the command after S seconds and exit 124. An image has as long to boot.",
 )
-@click.argument("arguments", metavar="-- CMD [ARG]...", nargs=-1, required=True)
+@click.argument("arguments", metavar="-- CMD [ARG]...", nargs=-1)
 def command(
     root: Path | None,
+    boot: Path | None,
     shares: tuple[Path, ...],
     variables: tuple[str, ...],
     cpu: str,
@@ -93,41 +103,54 @@ def command(
     icount: bool,
     stats: Path | None,
     kernel_log: Path | None,
+    console: Path | None,
     timeout: float | None,
     arguments: tuple[str, ...],
 ) -> None:
     """Boot the patched kernel under QEMU and run one command.
 
     The guest shares the current directory and the standard streams. The exit status is the
-    command's: 128 + N for signal N, 124 on timeout, 125 for a lost VM or a kernel warning.
+    command's: 128 + N for signal N, 124 on timeout, 125 for a lost VM or a kernel warning. With
+    --boot it is 1 in place of 0 if any check or systemd unit has failed.
 
     \b
     Examples:
       kpac-rewrite run -- ./a.out
       kpac-rewrite run --root rootfs --stats stats.json -- bash script.sh
+      kpac-rewrite run --boot sdcard.img -- systemctl is-active nginx
     """
+    if boot and root:
+        raise click.UsageError("give either --root or --boot")
+    if not boot and not arguments:
+        raise click.UsageError("name a command after --, or an image with --boot")
     try:
         machine = Machine(kernel, cpu, smp, service_cores, memory, icount, append)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     if timeout is not None and math.isnan(timeout):
         raise click.BadParameter("not a number", param_hint="--timeout")
-    for output in (stats, kernel_log):
+    for output in (stats, kernel_log, console):
         if output and not output.parent.is_dir():  # Say so before the run, not after it.
             raise KpacError("no such directory", "create it first", str(output.parent))
 
     _open_closed_streams()
-    job = guest.Job(arguments, root, Path(), shares, _environment(variables), timeout)
+    job = guest.Job(arguments, root, Path(), shares, _environment(variables), timeout, boot)
     outcome = guest.run(job, machine, Streams(), forward_signals=True)
 
     if kernel_log:
         kernel_log.write_text(outcome.log)
+    if console:
+        console.write_text(outcome.console)
     if stats and outcome.counters is not None:
         counters = dict.fromkeys(_PROMISED_COUNTERS, 0) | outcome.counters
         stats.write_text(json.dumps(counters, indent=2) + "\n")
     if outcome.problem:
         log = outcome.log if outcome.status == guest.LOST else ""
+        if boot and outcome.counters is None:
+            log = "".join(f"{inert(line)}\n" for line in outcome.console.splitlines())
         click.echo(f"{log}kpac-rewrite: {outcome.problem}", err=True)
+    elif not arguments:
+        click.echo("kpac-rewrite: the image came up, and no check failed", err=True)
     sys.exit(outcome.status)
 
 

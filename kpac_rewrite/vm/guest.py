@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import socket
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kpac_rewrite.errors import KpacError
-from kpac_rewrite.vm import initramfs, qemu
+from kpac_rewrite.names import inert
+from kpac_rewrite.vm import image, initramfs, qemu
 from kpac_rewrite.vm.build import default_kernel
 from kpac_rewrite.vm.host import SYSROOT, require_tools
 from kpac_rewrite.vm.qemu import Machine
-from kpac_rewrite.vm.relay import BOOT_SECONDS, Relay, Streams
+from kpac_rewrite.vm.relay import Relay, Streams
 
+BOOT_FAILED = 1
 TIMED_OUT = 124
 LOST = 125
 MAX_SHARES = 24  # The virt machine has 32 virtio slots.
 
+_BOOT_SECONDS, _IMAGE_BOOT_SECONDS = 120.0, 900.0
 _ENVIRONMENT = {
     "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "HOME": "/root",
@@ -46,54 +50,82 @@ class Job:
     """More host directories, writable like `cwd` and at the same paths."""
     env: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None
-    """Seconds from the start of the command."""
+    """Seconds from the start of the command. An image has as long again to boot."""
+    boot: Path | None = None
+    """In place of `root`, an image that runs its own init. The command may then be empty."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: int
-    """The command's, 128 + N for signal N, TIMED_OUT or LOST."""
+    """The command's, 128 + N for signal N, BOOT_FAILED, TIMED_OUT or LOST."""
     problem: str | None
-    """Set when the status is not the command's own."""
+    """Set when the status is not the command's own, or an image has shown a failure."""
     counters: dict[str, int] | None
     """None when the guest did not live to report them."""
     log: str
     """The kernel's messages, and QEMU's."""
+    console: str = ""
+    """With what an image's init has printed."""
 
 
 def run(job: Job, machine: Machine, streams: Streams, *, forward_signals: bool = False) -> Outcome:
     """Run `job`. Only the main thread can forward signals."""
     require_tools(qemu.QEMU)
-    root = _root(job)
-    shares, items = _lay_out(job, root)
-    kernel = machine.kernel or default_kernel()
-    qemu.check_image(kernel)
+    with tempfile.TemporaryDirectory(prefix="kpac-run-") as scratch:
+        booted = image.open_image(job.boot, Path(scratch)) if job.boot else None
+        root = _root(job) if booted is None else booted.path if booted.kind == image.TREE else None
+        disk = booted.path if booted and booted.kind == image.DISK else None
+        shares, mounts = _lay_out(job, root)
+        kernel = machine.kernel or default_kernel()
+        qemu.check_image(kernel)
 
-    interactive = streams.interactive
-    items += [f"E{name}={value}" for name, value in {**_ENVIRONMENT, **job.env}.items()]
-    items += [f"A{argument}" for argument in job.command]
-    if streams.merged:
-        items.append("M")
-    if interactive:
-        columns, rows = os.get_terminal_size(streams.stdout)
-        items.append(f"T{rows} {columns}")
-    files = {
-        "init": initramfs.init_program().read_bytes(),
-        "job": b"".join(os.fsencode(item) + b"\0" for item in items),
-    }
-
-    ours, theirs = socket.socketpair()
-    with ours, theirs, tempfile.TemporaryDirectory(prefix="kpac-run-") as scratch:
         archive, console, messages = (Path(scratch, n) for n in ("initrd", "console", "messages"))
-        archive.write_bytes(initramfs.pack(files))
+        items = [*_system(booted, machine.append), *mounts, *_command(job, streams)]
+        _write_initramfs(archive, items, booted)
         console.touch()
-        arguments = qemu.boot_arguments(machine, kernel, archive, console)
-        arguments += qemu.device_arguments(theirs.fileno(), root, shares)
-        relay = Relay(ours, streams, job.timeout)
-        with qemu.running(arguments, messages, [theirs.fileno()]):
-            theirs.close()
-            relay.run(interactive, forward_signals)
-        return _judge(relay, *(path.read_text(errors="replace") for path in (console, messages)))
+        machine = replace(machine, append=f"{machine.append} rdinit=/kpac-init")
+        boot_seconds = (job.timeout or _IMAGE_BOOT_SECONDS) if booted else _BOOT_SECONDS
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            arguments = qemu.boot_arguments(machine, kernel, archive, console)
+            arguments += qemu.device_arguments(theirs.fileno(), root, disk, shares)
+            relay = Relay(ours, streams, boot_seconds, job.timeout)
+            with qemu.running(arguments, messages, [theirs.fileno()]):
+                theirs.close()
+                relay.run(streams.interactive and bool(job.command), forward_signals)
+        shown, said = (path.read_text(errors="replace") for path in (console, messages))
+    outcome = replace(_judge(relay, shown, said), console=shown + said)
+    return _judge_boot(outcome, relay) if booted else outcome
+
+
+def _system(booted: image.Image | None, append: str) -> list[str]:
+    """A job's first items. The kernel leaves init= and root= to an initramfs."""
+    chosen = dict(re.findall(r"(?<!\S)(?:rd)?(init|root)=(\S+)", append))
+    return [booted.kind if booted else "", chosen.get("init", ""), chosen.get("root", "/dev/vda*")]
+
+
+def _command(job: Job, streams: Streams) -> Iterator[str]:
+    yield from (f"E{name}={value}" for name, value in {**_ENVIRONMENT, **job.env}.items())
+    yield from (f"A{argument}" for argument in job.command)
+    if streams.merged:
+        yield "M"
+    if streams.interactive:
+        columns, rows = os.get_terminal_size(streams.stdout)
+        yield f"T{rows} {columns}"
+
+
+def _write_initramfs(path: Path, items: list[str], booted: image.Image | None) -> None:
+    """The image's own goes last, where the kernel looks for a boot configuration."""
+    files = {
+        "kpac-init": initramfs.init_program().read_bytes(),
+        "kpac-job": b"".join(os.fsencode(item) + b"\0" for item in items),
+    }
+    with path.open("wb") as file:
+        file.write(initramfs.pack(files))
+        if booted and booted.kind == image.INITRAMFS:
+            with booted.path.open("rb") as theirs:
+                shutil.copyfileobj(theirs, file)
 
 
 def _judge(relay: Relay, console: str, messages: str) -> Outcome:
@@ -103,13 +135,28 @@ def _judge(relay: Relay, console: str, messages: str) -> Outcome:
         return Outcome(LOST, "the kernel warned", counters, console + messages)
     if relay.interrupted:
         return Outcome(128 + relay.interrupted, "interrupted", counters, log)
+    if not relay.started:
+        why = "took too long to boot" if relay.timed_out else "failed to boot"
+        return Outcome(LOST, f"the VM {why}", None, log)
     if relay.timed_out:
         return Outcome(TIMED_OUT, "the command ran out of time", counters, log)
-    if relay.status is not None:
-        return Outcome(relay.status, None, counters, log)
-    if relay.started:
+    if relay.status is None:
         return Outcome(LOST, "the VM stopped before the command ended", None, log)
-    return Outcome(LOST, f"the VM failed to boot, or took over {BOOT_SECONDS:.0f} s", None, log)
+    return Outcome(relay.status, None, counters, log)
+
+
+def _judge_boot(outcome: Outcome, relay: Relay) -> Outcome:
+    """A failed check counts wherever it was, since a service that is restarted hides one."""
+    if relay.timed_out and not relay.started and not relay.interrupted:
+        return replace(outcome, status=TIMED_OUT)
+    problems = relay.problem.splitlines()
+    if failures := relay.counters.get("auth_failures"):
+        problems.append(f"failed checks of a return address: {failures}")
+        problems += re.findall(r"kpac: .*: authentication failed .*", outcome.log)
+    if not problems:
+        return outcome
+    text = "\n".join(map(inert, filter(None, (outcome.problem, *problems))))
+    return replace(outcome, status=outcome.status or BOOT_FAILED, problem=text)
 
 
 def _root(job: Job) -> Path:
@@ -128,23 +175,23 @@ def _directory(path: Path) -> Path:
     return path.resolve()
 
 
-def _lay_out(job: Job, root: Path) -> tuple[list[Path], list[str]]:
-    """The directories to export, and init.c's instructions for mounting them."""
+def _lay_out(job: Job, root: Path | None) -> tuple[list[Path], list[str]]:
+    """The directories to export, and the instructions for mounting them."""
     if len(job.shares) > MAX_SHARES:
         raise KpacError(f"more than {MAX_SHARES} shared directories", "share a common parent")
-    cwd = _directory(job.cwd)
-    wanted = {cwd, *map(_directory, job.shares)}
-    shares = sorted(path for path in wanted if not path.is_relative_to(root))  # Parents first.
-    items = []
+    cwd, named = _directory(job.cwd), set(map(_directory, job.shares))
+    wanted = (path for path in {cwd, *named} if not (root and path.is_relative_to(root)))
+    shares, items = sorted(wanted), []  # Parents first.
     for share in shares:
-        items.append(f"S{_guest_path(share, root)}")
-        if root.is_relative_to(share):  # The root must not be writable by this way either.
+        # An image's root may be read-only, and the kernel that goes with it may lack 9p.
+        items.append(f"{'S' if root or share in named else 's'}{_guest_path(share, root)}")
+        if root and root.is_relative_to(share):  # It must not be writable by this way either.
             items.append(f"R{_guest_path(share, root) / root.relative_to(share)}")
     return shares, [*items, f"D{_guest_path(cwd, root)}", f"EPWD={_guest_path(cwd, root)}"]
 
 
-def _guest_path(path: Path, root: Path) -> Path:
-    if path.is_relative_to(root):
+def _guest_path(path: Path, root: Path | None) -> Path:
+    if root and path.is_relative_to(root):
         return "/" / path.relative_to(root)
     trees = _SYSTEM_TREES + _SYSTEM_TREES_IN_USR
     if str(path) in _SYSTEM_PARENTS or any(path.is_relative_to(tree) for tree in trees):

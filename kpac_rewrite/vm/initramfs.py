@@ -1,4 +1,4 @@
-"""The guest's initramfs: init.c, compiled once, and the description of one job."""
+"""The guest's initramfs: the program in init/, compiled once, and the description of one job."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from kpac_rewrite.vm.host import CROSS_GCC, cache_dir, digest, make_once, requir
 
 
 def init_program() -> Path:
-    source = Path(__file__).with_name("init.c")
+    files = sorted(Path(__file__).with_name("init").glob("*.[ch]"))
+    sources = [str(path) for path in files if path.suffix == ".c"]
 
     def compile_to(target: Path) -> None:
         require_tools(CROSS_GCC)
-        command = [CROSS_GCC, "-O2", "-Wall", "-static", "-s", "-o", str(target), str(source)]
+        command = [CROSS_GCC, "-O2", "-Wall", "-static", "-s", "-o", str(target), *sources]
         done = subprocess.run(command, capture_output=True, errors="replace")
         if done.returncode:
             raise KpacError(
@@ -23,7 +24,7 @@ def init_program() -> Path:
                 "run `apt install libc6-dev-arm64-cross`",
             )
 
-    return make_once(cache_dir("init") / digest(source.read_bytes()), compile_to)
+    return make_once(cache_dir("init") / digest(*(path.read_bytes() for path in files)), compile_to)
 
 
 def pack(files: Mapping[str, bytes]) -> bytes:

@@ -78,13 +78,19 @@ def boot_arguments(machine: Machine, kernel: Path, initramfs: Path, console: Pat
     ]
 
 
-def device_arguments(port: int, root: Path, shares: Sequence[Path]) -> list[str]:
-    """The devices that init.c expects. `port` is a connected socket."""
+def device_arguments(
+    port: int, root: Path | None, disk: Path | None, shares: Sequence[Path]
+) -> list[str]:
+    """The devices that the guest's init expects. `port` is a connected socket."""
     arguments = [
         *("-chardev", f"socket,id=port,fd={port}"),
         *("-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=port"),
     ]
-    exports = {"root": root} | {f"share{index}": path for index, path in enumerate(shares)}
+    if disk:
+        drive = f"if=none,id=disk,format=raw,snapshot=on,file.filename={_quote(disk)}"
+        arguments += ["-drive", drive, "-device", "virtio-blk-device,drive=disk"]
+    exports = {"root": root} if root else {}
+    exports |= {f"share{index}": path for index, path in enumerate(shares)}
     for tag, path in exports.items():
         options = f"local,id={tag},path={_quote(path)},security_model=none,multidevs=remap"
         arguments += ["-fsdev", options + (",readonly=on" if tag == "root" else "")]

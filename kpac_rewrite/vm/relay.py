@@ -1,4 +1,4 @@
-"""The host's end of the port to init.c: streams and signals in, streams and the result out.
+"""The host's end of the guest's port: streams and signals in, streams and the result out.
 
 A frame is its kind and its size, each a little-endian 32-bit number, and then its body. Nothing
 here blocks, so the time limit holds even when nobody reads the output.
@@ -24,9 +24,8 @@ from enum import IntEnum
 
 from kpac_rewrite.errors import KpacError
 
-BOOT_SECONDS = 120.0
 _GRACE_SECONDS = 5.0  # For a guest to report after its command was killed.
-_CHUNK = 32768  # As in init.c.
+_CHUNK = 32768  # As in init/main.c.
 _HEADER = struct.Struct("<II")
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -42,6 +41,7 @@ class Frame(IntEnum):
     COUNTER = 7
     LOG = 8
     EXIT = 9
+    PROBLEM = 10  # With the boot of an image.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ class Streams:
 
 
 class Relay:
-    def __init__(self, port: socket.socket, streams: Streams, timeout: float | None) -> None:
+    def __init__(
+        self, port: socket.socket, streams: Streams, boot_seconds: float, timeout: float | None
+    ) -> None:
         self.started = False
         self.timed_out = False
         self.interrupted: int | None = None
@@ -75,12 +77,13 @@ class Relay:
         self.taint = 0
         self.log = ""
         self.counters: dict[str, int] = {}
+        self.problem = ""
 
         self._port = port
         self._connected = True
         self._streams = streams
         self._timeout = timeout
-        self._deadline: float | None = time.monotonic() + BOOT_SECONDS
+        self._deadline: float | None = time.monotonic() + boot_seconds
         self._received = bytearray()
         self._outputs = {Frame.OUTPUT: streams.stdout, Frame.ERROR: streams.stderr}
         self._unwritten: deque[tuple[Frame, bytes]] = deque()
@@ -120,9 +123,9 @@ class Relay:
         while self._signals:
             self._forward(self._signals.popleft())
         if self._deadline is not None and time.monotonic() >= self._deadline:
-            if self.timed_out or not self.started:
+            gives_up, self.timed_out = self.timed_out or not self.started, True
+            if gives_up:
                 return False
-            self.timed_out = True
             self._deadline = time.monotonic() + _GRACE_SECONDS
             self._send(Frame.SIGNAL, struct.pack("<I", signal.SIGKILL))
         return self._connected and self.interrupted is None
@@ -191,6 +194,8 @@ class Relay:
                 self.counters[name] = int(value)
             case Frame.LOG:
                 self.log = body.decode(errors="replace")
+            case Frame.PROBLEM:
+                self.problem = body.decode(errors="replace").strip()
             case Frame.EXIT:
                 self.status, self.taint = struct.unpack("<II", body)
                 self._wants_input = False

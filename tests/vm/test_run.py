@@ -15,6 +15,7 @@ import pytest
 
 from kpac_rewrite.vm.host import CROSS_GCC
 from kpac_rewrite.vm.qemu import QEMU
+from tests.cli.helpers import put
 from tests.support.tools import cross_compile, require
 from tests.support.trees import KPAC_REWRITE
 
@@ -121,6 +122,17 @@ def test_a_missing_command_exits_127():
     done = run(["--", "./absent"])
     assert done.returncode == 127
     assert done.stderr.startswith(b"kpac-rewrite: ./absent: No such file or directory; ")
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("command", ["./a.out", "a.out", "./script"])
+def test_a_missing_loader_is_named_as_the_cause(command):
+    cross_compile(Path(__file__).with_name("count.c"), "a.out", "-Wl,-I,/lib/ld-absent.so")
+    put(Path("script"), b"#!/lib/ld-absent.so -e\n")
+    done = run(["-e", "PATH=/bin:.", "--smp=1", "--", command])
+    assert done.returncode == 127
+    cause = f"kpac-rewrite: /lib/ld-absent.so: No such file or directory; {command} needs it"
+    assert done.stderr.startswith(cause.encode())
 
 
 @pytest.mark.guest

@@ -2,12 +2,13 @@
 /*
  * The guest's first process. It mounts the root, starts one command and relays for it.
  *
- * /job, written by guest.py, is a list of NUL-terminated strings, each starting with a tag.
+ * /kpac-job, written by guest.py, is a list of NUL-terminated strings, each starting with a tag.
  * All traffic shares one virtio port, in frames (see relay.py), so the exit status cannot
  * overtake output, and nothing the command prints can pass for a status or a boot message.
  * The host sends one INPUT frame at a time: a command that does not read cannot hold up a signal.
  */
-#define _GNU_SOURCE
+#include "init.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -33,25 +34,24 @@
 
 enum frame {
 	INPUT = 0, OUTPUT = 1, ERROR = 2, READY = 3, SIGNAL = 4, CLOSE = 5, RESIZE = 6,
-	COUNTER = 7, LOG = 8, EXIT = 9,
+	COUNTER = 7, LOG = 8, EXIT = 9, PROBLEM = 10,
 };
 
 struct header { uint32_t kind, size; };
 
 #define CHUNK		32768
 #define LINGER_MS	1000	/* for children that outlive the command and still hold its output */
-#define NINE_P		"trans=virtio,version=9p2000.L,msize=512000,"
-#define STATS		"/sys/kernel/kpac/stats"
 
 static int port = -1;
 static int streams[3] = { -1, -1, -1 };	/* our ends of the command's standard streams */
 static int terminal;			/* streams 0 and 1 are one pseudo-terminal */
 static pid_t command;
+static int booted;			/* the first process is an image's init, and not this one */
 static char input[CHUNK];
 static size_t input_size, input_done;
 
 /* The host reports a guest that stops without a status as lost, and shows the console. */
-static int check(int result, const char *what)
+int check(int result, const char *what)
 {
 	if (result < 0) {
 		fprintf(stderr, "kpac-init: %s: %m\n", what);
@@ -80,60 +80,20 @@ static void send_frame(enum frame kind, void *data, size_t size)
 	transfer(1, data, size);
 }
 
-/* The driver adds and connects the port some time after it has probed the device. */
-static void open_port(void)
+/* The driver adds and connects the port some time after it has probed, and may be a module. */
+static void open_port(int devices)
 {
-	while (port < 0) {
-		DIR *dev = opendir("/dev");
+	DIR *dev = fdopendir(devices);
 
+	while (port < 0) {
 		for (struct dirent *entry; port < 0 && (entry = readdir(dev));)
 			if (!strncmp(entry->d_name, "vport", 5))
-				port = openat(dirfd(dev), entry->d_name, O_RDWR | O_CLOEXEC);
-		closedir(dev);
-		usleep(1000);
+				port = openat(devices, entry->d_name, O_RDWR | O_CLOEXEC);
+		rewinddir(dev);
+		usleep(booted ? 100000 : 1000);
 	}
 	for (struct pollfd p = { .fd = port }; poll(&p, 1, 0) > 0;)
 		usleep(1000);
-}
-
-static void mount_at(const char *source, const char *path, const char *type, const char *options)
-{
-	char *parent = strdup(path);
-
-	for (char *slash = parent; (slash = strchr(slash + 1, '/')); *slash = '/') {
-		*slash = 0;
-		mkdir(parent, 0755);
-	}
-	free(parent);
-	mkdir(path, 0755);
-	check(mount(source, path, type, 0, options), path);
-}
-
-/* QEMU serves the root read-only. What the guest writes there stays in its memory. */
-static void mount_root(void)
-{
-	mount_at("root", "/lower", "9p", NINE_P "cache=loose");
-	mount_at("tmpfs", "/rw", "tmpfs", "size=90%");
-	mkdir("/rw/upper", 0755);
-	mkdir("/rw/work", 0755);
-	mount_at("overlay", "/new", "overlay",
-		 "lowerdir=/lower,upperdir=/rw/upper,workdir=/rw/work,redirect_dir=on");
-	check(chdir("/new") || mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".") ? -1 : 0, "/");
-
-	mount_at("proc", "/proc", "proc", NULL);
-	mount_at("sysfs", "/sys", "sysfs", NULL);
-	mount_at("devtmpfs", "/dev", "devtmpfs", NULL);
-	mount_at("devpts", "/dev/pts", "devpts", "ptmxmode=666");
-	mount_at("tmpfs", "/dev/shm", "tmpfs", NULL);
-	if (rmdir("/tmp") && errno == ENOTEMPTY)	/* do not hide what the user put there */
-		check(chmod("/tmp", 01777), "/tmp");
-	else
-		mount_at("tmpfs", "/tmp", "tmpfs", "size=90%");
-	mount("cgroup2", "/sys/fs/cgroup", "cgroup2", 0, NULL);	/* if the kernel has it */
-	check(symlink("/proc/self/fd", "/dev/fd"), "/dev/fd");
-	check(symlink("fd/0", "/dev/stdin"), "/dev/stdin");
-	check(symlink("fd/1", "/dev/stdout"), "/dev/stdout");
-	check(symlink("fd/2", "/dev/stderr"), "/dev/stderr");
 }
 
 static void start_loopback(void)
@@ -145,21 +105,6 @@ static void start_loopback(void)
 		check(ioctl(sock, SIOCSIFFLAGS, &request), "loopback");
 		close(sock);
 	}
-}
-
-static void execute(char **argv)
-{
-	int missing;
-
-	execvp(argv[0], argv);
-	missing = errno == ENOENT;
-	fprintf(stderr, "kpac-rewrite: %s: %m", argv[0]);
-	if (missing && strchr(argv[0], '/') && !access(argv[0], F_OK))
-		fputs("; its loader or interpreter is not in the guest: give a --root that has it", stderr);
-	else if (missing)
-		fputs("; the guest sees only --root, --share and the current directory", stderr);
-	fputc('\n', stderr);
-	_exit(missing ? 127 : 126);
 }
 
 /* With `merged`, output and errors share a stream, which keeps their order. */
@@ -288,10 +233,14 @@ static int relay(int children)
 					status = WIFEXITED(raw) ? WEXITSTATUS(raw) : 128 + WTERMSIG(raw);
 					deadline = now_ms() + LINGER_MS;
 				}
-		if (status >= 0 && now_ms() > deadline)
+		if (status >= 0 && now_ms() > deadline) {
+			if (booted)	/* whatever holds the output may be one of the image's services */
+				break;
 			kill(-1, SIGKILL);
+		}
 	}
-	kill(-1, SIGKILL);
+	if (!booted)
+		kill(-1, SIGKILL);
 	while (wait(NULL) > 0)
 		;
 	return status;
@@ -307,9 +256,9 @@ static unsigned long long read_number(int directory, const char *name)
 	return size > 0 ? strtoull(text, NULL, 10) : 0;
 }
 
-/* The directories were opened at boot: the command may have changed the mounts since. */
-static void report(int status, DIR *stats, int proc)
+static void report(int status, int sys, int proc)
 {
+	DIR *stats = fdopendir(openat(sys, "kernel/kpac/stats", O_RDONLY));
 	static char text[1 << 20];
 	uint32_t ending[] = { status, read_number(proc, "sys/kernel/tainted") };
 	int size = klogctl(3 /* SYSLOG_ACTION_READ_ALL */, text, sizeof(text));
@@ -322,29 +271,56 @@ static void report(int status, DIR *stats, int proc)
 	send_frame(EXIT, ending, sizeof(ending));
 }
 
-int main(void)
+static char *next_item(FILE *job)
 {
-	struct rlimit files = { 1024, 1 << 19 };
-	struct winsize window = { 0 };
-	FILE *job = fopen("/job", "re");
-	char **argv = NULL, *item, tag[16];
-	int argc = 0, shares = 0, merged = 0, children, proc, status;
-	sigset_t blocked;
+	char *item = NULL;
 	size_t room;
-	DIR *stats;
 
-	check(job ? 0 : -1, "/job");
-	mount_at("devtmpfs", "/dev", "devtmpfs", NULL);
-	open_port();
-	mount_root();
-	start_loopback();
-	check(sethostname("kpac", 4), "host name");
-	check(setrlimit(RLIMIT_NOFILE, &files), "file limit");
-	stats = opendir(STATS);
-	proc = open("/proc", O_PATH | O_CLOEXEC);
+	return getdelim(&item, &room, 0, job) > 0 ? item : NULL;
+}
+
+/* A job begins with the kind of image to boot, if any; the init to start; and the root's device. */
+static void start_system(FILE *job, char **kernel_argv, int proc)
+{
+	const char *kind = next_item(job), *init = next_item(job), *device = next_item(job), *problem;
+	int devices = open_unseen("devtmpfs");
+	struct rlimit files = { 1024, 1 << 19 };
+
+	booted = *kind;
+	if (*kind == 'd')
+		enter_disk(device, init);
+	else if (*kind != 'i')
+		enter_tree();
+	if (!booted) {
+		open_port(devices);
+		furnish_root();
+		start_loopback();
+		check(sethostname("kpac", 4), "host name");
+		check(setrlimit(RLIMIT_NOFILE, &files), "file limit");
+		return;
+	}
+	hand_over(*kind == 'i' && !*init && !access("/init", X_OK) ? "/init" : init, kernel_argv);
+	problem = wait_until_up(proc);
+	open_port(devices);
+	if (problem)
+		send_frame(PROBLEM, (char *)problem, strlen(problem));
+}
+
+int main(int kernel_argc, char **kernel_argv)
+{
+	struct winsize window = { 0 };
+	FILE *job = fopen("/kpac-job", "re");
+	char **argv = NULL, *item, tag[16];
+	int argc = 0, shares = 0, merged = 0, children, proc, sys, status = 0;
+	sigset_t blocked;
+
+	check(job && !unlink("/kpac-job") ? unlink("/kpac-init") : -1, "the job");
+	proc = open_unseen("proc");
+	sys = open_unseen("sysfs");
+	start_system(job, kernel_argv, proc);
 
 	clearenv();
-	while (item = NULL, getdelim(&item, &room, 0, job) > 0) {
+	while ((item = next_item(job))) {
 		char *value = item + 1;
 
 		switch (item[0]) {
@@ -357,15 +333,17 @@ int main(void)
 			putenv(value);
 			break;
 		case 'S':	/* where the next shared directory goes */
+		case 's':	/* the same, if an image and its kernel allow it */
 			sprintf(tag, "share%d", shares++);
-			mount_at(tag, value, "9p", NINE_P "cache=mmap");
+			if (try_mount(tag, value, "9p", NINE_P "cache=mmap") && item[0] == 'S')
+				check(-1, value);
 			break;
 		case 'R':	/* a part of a share to make read-only */
 			check(mount(value, value, NULL, MS_BIND, NULL), value);
 			check(mount(NULL, value, NULL, MS_REMOUNT | MS_BIND | MS_RDONLY, NULL), value);
 			break;
 		case 'D':	/* the current directory */
-			check(chdir(value), value);
+			check(chdir(value) && !booted ? -1 : 0, value);
 			break;
 		case 'M':
 			merged = 1;
@@ -380,11 +358,13 @@ int main(void)
 	sigaddset(&blocked, SIGCHLD);
 	sigprocmask(SIG_BLOCK, &blocked, NULL);
 	children = check(signalfd(-1, &blocked, SFD_CLOEXEC), "signalfd");
-	start(argv, merged, &window);
+	if (argv)
+		start(argv, merged, &window);
 	send_frame(READY, NULL, 0);
-	status = relay(children);
+	if (argv)
+		status = relay(children);
 	sync();
-	report(status, stats, proc);
+	report(status, sys, proc);
 	for (;;)	/* until the host has read it all and ends the machine */
 		receive_frame();
 }
