@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..aarch64 import opcodes
 from ..aarch64.decoder import SP, mask, registers
 from ..aarch64.memory import access
 from ..arrays import Bools, Ints, covered, member, spans
@@ -12,14 +13,16 @@ from .code import Code
 from .evidence import declared_data
 from .regions import Regions
 
-_PLT_PUSH, _BR_X17 = 0xA9BF7BF0, 0xD61F0220
+_BR_X17 = 0xD61F0220
 PLT_HEADER = 4
 """Words from its push to its jump."""
 
 
 def begins_plt_header(code: Code, positions: Ints) -> Bools:
     """The linker's ``stp x16, x30, [sp, #-16]!; adrp x16; ldr x17; add x16; br x17``."""
-    found: Bools = (code.at(positions) == _PLT_PUSH) & (code.at(positions + PLT_HEADER) == _BR_X17)
+    found: Bools = (code.at(positions) == opcodes.PLT_PUSH) & (
+        code.at(positions + PLT_HEADER) == _BR_X17
+    )
     return found
 
 

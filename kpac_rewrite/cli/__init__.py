@@ -21,7 +21,10 @@ EXIT_REFUSED = 3
 EXIT_INTERRUPTED = 130
 
 _DEFAULT = "harden"
-_COMMANDS = (_DEFAULT, "report", "explain", "verify", "run", "kernel", "completion")
+_COMMANDS = (
+    *(_DEFAULT, "report", "explain", "verify"),
+    *("run", "kernel", "hook", "status", "completion"),
+)
 _OWN_OPTIONS = ("-h", "--help", "--version")
 
 

@@ -1,0 +1,43 @@
+"""``kpac-rewrite status``."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+
+import click
+
+from ..containers.rules import Rules
+from . import EXIT_FAILED
+from .shared import NUMPY_MIB, address_space
+
+
+@click.command("status")
+@click.option("--format", "name", type=click.Choice(["text", "json"]), default="text")
+@click.option(
+    "--exclude",
+    multiple=True,
+    metavar="GLOB",
+    help="Accept that files of this name, or path, are unprotected. May be repeated.",
+)
+@click.option(
+    "--allow-failures",
+    type=click.IntRange(0),
+    default=0,
+    metavar="N",
+    help="Accept N failed checks since boot.",
+)
+def command(name: str, exclude: tuple[str, ...], allow_failures: int) -> None:
+    """Tell whether this running system is protected.
+
+    Exits 1 if the kernel lacks KPAC and the CPU lacks PAC, a check has failed, or a process has
+    unprotected code mapped. Run it as root.
+    """
+    address_space(NUMPY_MIB)
+    from ..device import status
+
+    found = status.collect(Rules(exclude), allow_failures)
+    lines = [json.dumps(asdict(found), indent=2)] if name == "json" else status.render(found)
+    click.echo("\n".join(lines).encode())
+    if found.problems:
+        raise click.exceptions.Exit(EXIT_FAILED)

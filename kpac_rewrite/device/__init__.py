@@ -1,0 +1,1 @@
+"""What runs on the hardened system itself: the hook for apt, and `status`."""

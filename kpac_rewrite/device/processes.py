@@ -1,0 +1,141 @@
+"""Which running processes have unprotected code mapped.
+
+A file is judged by its record and a count of instructions. The analysis would take a small board
+minutes, and `report` has its figures.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import stat
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+import numpy as np
+
+from ..aarch64 import opcodes
+from ..analysis.code import Code
+from ..arrays import Buffer, Words, one_of
+from ..containers.files import ELF_MAGIC
+from ..containers.rules import Rules
+from ..coverage import Form, Kind, Reason
+from ..elf.image import Image
+from ..errors import KpacError
+from ..names import printable
+from ..options import OnStockKernel
+from ..rewriter.record import read_record
+from .kernel import Kernel
+
+_CODE = re.compile(rb"(?m)^0*(\w+)-0*(\w+) ..x. \S+ (\S+) ([1-9]\d*) +(/.*?)( \(deleted\))?$")
+
+
+class Why(StrEnum):
+    NOT_HARDENED = "not_hardened"
+    UNSIGNED = "unsigned"
+    NO_SERVICE = "no_service"
+    UNSUPPORTED = "unsupported"
+    UNREADABLE = "unreadable"
+
+
+@dataclass(frozen=True)
+class Unprotected:
+    path: str
+    """Printable, as all names here are."""
+    reason: Why
+    deleted: bool
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+    files: list[Unprotected]
+
+
+@dataclass(frozen=True)
+class Processes:
+    examined: int
+    hidden: int
+    """Those whose mappings this user may not read."""
+    unprotected: list[Process]
+
+
+def survey(kernel: Kernel, rules: Rules) -> Processes:
+    """All but this process. A file that the rules exclude counts as protected."""
+    verdicts: dict[tuple[bytes, bytes], Why | None] = {}
+    examined, hidden, found = 0, 0, []
+    pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} - {os.getpid()}
+    for pid in sorted(pids):
+        proc, files = Path(f"/proc/{pid}"), {}
+        try:
+            name, maps = ((proc / each).read_bytes() for each in ("comm", "maps"))
+        except OSError as error:
+            hidden += isinstance(error, PermissionError)  # Otherwise it has ended.
+            continue
+        for start, end, device, inode, path, deleted in _CODE.findall(maps):
+            if rules.excluded([os.fsdecode(path).lstrip("/")]):
+                continue
+            if verdicts.get((device, inode), Why.UNREADABLE) is Why.UNREADABLE:
+                mapping = proc / "map_files" / f"{start.decode()}-{end.decode()}"
+                verdicts[device, inode] = _judge_mapping(mapping, path, int(inode), kernel)
+            if why := verdicts[device, inode]:
+                files[path] = Unprotected(printable(path), why, bool(deleted))
+        if maps and proc.exists():
+            examined += 1
+            found += [Process(pid, printable(name[:-1]), list(files.values()))] * bool(files)
+    return Processes(examined, hidden, found)
+
+
+def _judge_mapping(mapping: Path, path: bytes, inode: int, kernel: Kernel) -> Why | None:
+    """Only root can follow `mapping`, which also leads to a deleted file or into a container."""
+    for name in (os.fsencode(mapping), path):
+        with suppress(OSError):
+            status = os.stat(name)
+            if name is path and status.st_ino != inode:
+                continue
+            if not stat.S_ISREG(status.st_mode):
+                return None
+            with open(name, "rb") as file:
+                if file.read(len(ELF_MAGIC)) != ELF_MAGIC:
+                    return None  # Code that was made at run time, which nothing can protect.
+                return judge(memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)), kernel)
+    return Why.UNREADABLE
+
+
+def judge(data: Buffer, kernel: Kernel) -> Why | None:
+    """Why an ELF file's code is unprotected on this kernel and CPU, if it is."""
+    try:
+        image = Image(data)
+        record, segment = read_record(image) or (None, range(0))
+        code = Code(image, (segment, record.stubs, record.front) if record else ())
+    except KpacError:
+        return Why.UNSUPPORTED
+    saves = signs = 0
+    for _, words in code.chunks():
+        saves += _count_saves(words)
+        signs += int(one_of(words, (opcodes.PACIASP, opcodes.PACIBSP)).sum())
+    if record:
+        sites = record.sites
+        left_out = one_of(sites["reason"], (Reason.OUT_OF_SCOPE, Reason.EXCLUDED))
+        patched, added = sites["form"] != Form.SKIPPED, sites["kind"] == Kind.SAVE
+        saves += int((added & patched).sum())  # Those now stand in stubs.
+        signs = int(((patched | left_out) & (added | (sites["kind"] == Kind.SIGN))).sum())
+    if 10 * signs < saves:
+        return Why.UNSIGNED
+    if not signs or kernel.hardware_pac:
+        return None
+    if not record:
+        return Why.NOT_HARDENED
+    is_idle = record.on_stock_kernel is OnStockKernel.RUN and not kernel.service
+    return Why.NO_SERVICE if is_idle else None
+
+
+def _count_saves(words: Words) -> int:
+    """Stores of x30 on the stack: in a pair, or alone with a push."""
+    pairs = words[(words & 0xFE4003E0 == 0xA80003E0) & (words != opcodes.PLT_PUSH)]
+    in_pair = (pairs & 31 == 30) | (pairs >> 10 & 31 == 30)
+    return int(np.count_nonzero(in_pair) + np.count_nonzero(words & 0xFFE00FFF == 0xF8000FFE))
