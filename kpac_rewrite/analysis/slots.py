@@ -76,8 +76,9 @@ def mark_stores(code: Code, regions: Regions, graph: Graph, liveness: Liveness) 
 
     def stores_x30(effect: Effect) -> bool:
         move = effect.operation
-        is_store = isinstance(move, Transfer) and not move.load and move.base == SP
-        return is_store and isinstance(move, Transfer) and X30 in dict(move.slots)
+        if not isinstance(move, Transfer):
+            return False
+        return not move.load and move.base == SP and X30 in dict(move.slots)
 
     def mark(nodes: Ints, field: str) -> None:
         def marked(effect: Effect) -> Effect:

@@ -14,6 +14,10 @@ from kpac_rewrite.vm.build import build_kernel
 from kpac_rewrite.vm.package import build_packages
 from kpac_rewrite.vm.patch import DEFAULT_LINUX, LINUX_VERSIONS, full_patch
 
+_jobs_option = click.option(
+    "-j", "--jobs", type=click.IntRange(1), help="Parallel jobs. [default: all CPUs]"
+)
+
 
 @click.group("kernel")
 def command() -> None:
@@ -68,7 +72,7 @@ def patch(linux: str | None, source: Path | None) -> None:
     metavar="NAME|FILE",
     help="A Kconfig fragment to add: a file, or the name of one that is shipped. Repeatable.",
 )
-@click.option("-j", "--jobs", type=click.IntRange(1), help="Parallel jobs. [default: all CPUs]")
+@_jobs_option
 @click.option(
     "-o",
     "--output",
@@ -109,7 +113,7 @@ def build(
     required=True,
     help="The board's configuration: a .config, a config.gz or a defconfig.",
 )
-@click.option("-j", "--jobs", type=click.IntRange(1), help="Parallel jobs. [default: all CPUs]")
+@_jobs_option
 @click.option(
     "-o",
     "--output",

@@ -6,10 +6,10 @@ with its unwind rules, and taken out. What is left is held to the usual contract
 
 from __future__ import annotations
 
-import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from ..arrays import Ints, Words, distinct, ints
 from ..coverage import Kind
 from ..options import Mode
 from . import disassembly as asm
@@ -18,8 +18,8 @@ from .cfi import CFA, SP, X30, Row, Rule
 from .problems import Damage
 from .routines import Routine, interned
 from .stubs import Contract, Job
+from .windows import stack_effect
 
-_ON_SP = re.compile(r"\[sp(?:, (#-?\w+))?\](!?)$")
 _CALLEE_SAVED = [f"x{number}" for number in range(19, 30)]
 
 
@@ -33,22 +33,23 @@ class Move(NamedTuple):
 @lru_cache(maxsize=1 << 14)
 def move(word: int) -> Move | None:
     """If the word loads or stores all of x30, once, at a constant offset from SP."""
-    mnemonic, operands = asm.decode(word)
+    mnemonic, operands = instruction = asm.decode(word)
     count = 2 if mnemonic.endswith("p") else 1
     if mnemonic not in ("ldr", "ldur", "ldp", "ldnp", "str", "stur", "stp", "stnp"):
         return None
-    found, after = _ON_SP.match(operands[count]), operands[count + 1 :]
-    if not found or operands[:count].count("x30") != 1:
+    offset, writeback = stack_effect(instruction)
+    if offset is None or operands[:count].count("x30") != 1:
         return None
-    offset = asm.number(found[1] or "0")
-    writeback = asm.number(after[0]) if after else offset * bool(found[2])
     slots = {register: offset + 8 * index for index, register in enumerate(operands[:count])}
     return Move(mnemonic[0] == "l", slots, writeback)
 
 
-def kind(word: int) -> Kind:
-    found = move(word)
-    return Kind.OTHER if found is None else Kind.RELOAD if found.is_load else Kind.SAVE
+def kinds(words: Words) -> Ints:
+    """For each word: SAVE, RELOAD or OTHER."""
+    values = distinct(words)
+    moves = map(move, values.tolist())
+    found = [Kind.OTHER if not m else Kind.RELOAD if m.is_load else Kind.SAVE for m in moves]
+    return ints(found)[values.searchsorted(words)]
 
 
 class Request(NamedTuple):

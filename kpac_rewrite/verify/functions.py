@@ -64,14 +64,13 @@ class Functions:
             target[(source < target) & asm.is_conditional(flow.words[flow.jumps])]
         )
         after_jumps = outside(flow.at[asm.never_runs_on(flow.words)][:-1] + 4)
-        starts = self._after_padding(distinct(dead_ends, after_jumps), distinct(target))
+        targets = distinct(target)
+        starts = self._after_padding(distinct(dead_ends, after_jumps), targets)
         starts = starts[(needs.before(starts) != 0) & ~member(skipped_to, starts)]
         starts = starts[text.holds(starts) & self.is_among_code(starts)]
         # One that only branches may be a linker's veneer, and lead into the middle of a function.
         is_veneer = asm.is_b(flow.words[flow.at.searchsorted(starts)])
-        self.entries = distinct(
-            self.entries, starts[~member(distinct(target), starts) & ~is_veneer]
-        )
+        self.entries = distinct(self.entries, starts[~member(targets, starts) & ~is_veneer])
 
         # What follows a function with a switch is its own, up to the next function with one.
         bounds = distinct(self.parts, starts)

@@ -91,9 +91,7 @@ class Patches:
         for (word, kind), forms in _FORMS.items():
             possible |= (sites.word == word) & (sites.kind == kind) & np.isin(sites.form, forms)
         added = np.flatnonzero(sites.added)
-        words = distinct(sites.word[added])
-        kinds = ints(list(map(displaced.kind, words.tolist())))
-        fits = kinds[words.searchsorted(sites.word[added])] == sites.kind[added]
+        fits = displaced.kinds(sites.word[added]) == sites.kind[added]
         possible[added] = fits & np.isin(sites.form[added], (Form.DETOUR, Form.SKIPPED))
         possible[added] &= record.add_signing
         lends = sites.reason == Reason.LENDS_HOP

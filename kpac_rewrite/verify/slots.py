@@ -91,11 +91,6 @@ def _may_use_the_frame(words: Words) -> Bools:
     return found
 
 
-def _kinds(words: Words) -> Ints:
-    values = distinct(words)
-    return ints(list(map(displaced.kind, values.tolist())))[values.searchsorted(words)]
-
-
 class Slots:
     def __init__(self, text: Text) -> None:
         self._text = text
@@ -112,9 +107,9 @@ class Slots:
     def check(self, functions: Functions, sites: Sites, problems: Problems) -> None:
         added = sites.added & sites.protected
         reloads = sites.address[added & (sites.kind == Kind.RELOAD)]
-        readers, reached = ints(), ints()
+        readers, reached, users = ints(), ints(), self._text.where(_may_use_the_frame)
         for graph, (nodes, states) in self._visits.items():
-            readers = distinct(readers, self._readers(graph, ints(nodes), states))
+            readers = distinct(readers, self._readers(users, graph, ints(nodes), states))
             reached = distinct(reached, graph.at[nodes])
         readers = readers[~member(reloads, readers)]
         problems.add_each(readers, "this reads the signed return address")
@@ -124,7 +119,7 @@ class Slots:
         parts = parts[~member(distinct(functions.part(sites.address[~sites.protected])), parts)]
         at = text.where(_may_move_x30)
         at = at[member(parts, functions.part(at)) & ~member(reached, at) & ~member(reloads, at)]
-        at = at[(_kinds(text.at(at)) != Kind.OTHER) & functions.is_among_code(at)]
+        at = at[(displaced.kinds(text.at(at)) != Kind.OTHER) & functions.is_among_code(at)]
         problems.add_each(at, "no path leads here, so this may be a save or reload that was missed")
 
         calls = text.where(asm.is_bl)
@@ -142,14 +137,14 @@ class Slots:
         open_ = np.arange(len(starts))
         for _ in range(_LONGEST_EPILOGUE):
             words = self._text.at(at[open_])
-            kinds = _kinds(words)
+            kinds = displaced.kinds(words)
             load[open_] = np.where(kinds == Kind.RELOAD, at[open_], 0)
             open_ = open_[(_uses(words)[-1] >> _SP & 1 == 0) & (kinds == Kind.OTHER)]
             at += 4
         return starts[load > 0], load[load > 0]
 
-    def _readers(self, graph: Graph, nodes: Ints, states: list[State]) -> Ints:
-        """A node's State holds for the words since the node before, which change no register."""
+    def _readers(self, at: Ints, graph: Graph, nodes: Ints, states: list[State]) -> Ints:
+        """Of the words `at`. A node's State holds for those since the node before."""
         known = {s: [_FAR if at is None else at for at in s.distances] for s in set(states)}
         above = ints(list(map(known.__getitem__, states))).reshape(-1, 2)
         framed = np.flatnonzero((above != _FAR).any(axis=1))
@@ -157,7 +152,6 @@ class Slots:
         last = graph.at[nodes]
         first = last if graph.is_dense else np.where(nodes > 0, graph.at[nodes - 1] + 4, last)
 
-        at = self._text.where(_may_use_the_frame)
         counts = count_between(at, first, last)
         at, above = at[spans(at.searchsorted(first), counts)], np.repeat(above, counts, axis=0)
         base, offset, size, register, _ = _uses(self._text.at(at))

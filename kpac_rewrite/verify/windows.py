@@ -32,7 +32,7 @@ def request(signing: bool, words: tuple[int, ...]) -> Request:
         mnemonic, operands = instruction
         if _is_tied(instruction):
             raise Damage(f"the window moves `{mnemonic or 'an undefined word'}`")
-        access, change = _stack_effect(instruction)
+        access, change = stack_effect(instruction)
         if index == (len(words) - 1 if signing else 0):
             if access is None or not _spills_x30(instruction, "st" if signing else "ld"):
                 what = "end with the store" if signing else "begin with the load"
@@ -52,7 +52,7 @@ def _spills_x30(instruction: Instruction, direction: str) -> bool:
     return instruction.mnemonic in mnemonics and instruction.operands.count("x30") == 1
 
 
-def _stack_effect(instruction: Instruction) -> tuple[int | None, int]:
+def stack_effect(instruction: Instruction) -> tuple[int | None, int]:
     """The offset from SP that the instruction accesses, if constant, and what it adds to SP."""
     mnemonic, operands = instruction
     if operands[:1] in (("sp",), ("wsp",)) and mnemonic not in ("cmp", "cmn"):
@@ -75,7 +75,7 @@ def check_displaced(word: int) -> None:
     """A guard runs a function's first instruction somewhere else."""
     instruction = decode(word)
     tied = _is_tied(instruction) and instruction.mnemonic != "bti"
-    if tied or instruction.mnemonic == "adrp" or _stack_effect(instruction)[1]:
+    if tied or instruction.mnemonic == "adrp" or stack_effect(instruction)[1]:
         raise Damage(f"`{instruction}` cannot move")
 
 

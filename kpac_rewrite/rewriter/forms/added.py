@@ -10,7 +10,7 @@ Nothing slides, and x30 is never signed outside a stub. added_rules.py has the u
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from ...aarch64.memory import access
 from ...arrays import Bools, Bytes, Ints, Words, ints
 from ...coverage import Form, Kind
 from ..plan import Plan, Subject
-from .interface import Addresses, Demand, Edit, branches
+from .interface import Addresses, Demand, Edit
 
 FORM = Form.DETOUR
 
@@ -77,9 +77,9 @@ def stubs(plan: Plan) -> Iterator[Demand]:
     yield Demand.shared("reload_lean_return", at[returns], key, **shared)._replace(displaces=True)
 
 
-def edits(plan: Plan, addresses: Addresses) -> Iterator[Edit]:
-    at, code = np.flatnonzero(plan.sites.added & plan.requests), plan.subject.binary.code
-    yield branches(code, opcodes.B, plan.sites.position[at], addresses.target[at])
+def edits(plan: Plan, addresses: Addresses) -> Iterable[Edit]:
+    """Its sites are detours, and get their branches with the others."""
+    return ()
 
 
 def _storing_x16(words: Words) -> Words:

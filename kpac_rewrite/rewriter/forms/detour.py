@@ -93,5 +93,5 @@ def _stubs(plan: Plan, at: Ints, roles: _Roles) -> Iterator[Demand]:
 
 
 def edits(plan: Plan, addresses: Addresses) -> Iterator[Edit]:
-    at, code = np.flatnonzero((plan.form == FORM) & ~plan.sites.added), plan.subject.binary.code
+    at, code = np.flatnonzero(plan.form == FORM), plan.subject.binary.code
     yield branches(code, opcodes.B, plan.sites.position[at], addresses.target[at])

@@ -40,7 +40,7 @@ def add_guards(plan: Plan, block: range) -> Plan:
     code, (needed, constructors) = binary.code, _early_code(plan, traps)
     guards = distinct(needed, constructors)
     # A function that begins with a save has a stub there already, and that checks the kernel.
-    checked = guards[member(sites.position[sites.added & plan.requests], guards)]
+    saves = guards[member(sites.position[sites.added & plan.requests], guards)]
     words = code.at(guards)
     seen = frame_use(words)
     movable = seen.movable & (seen.sp_change == 0) & ~decoder.is_adrp(words)
@@ -54,7 +54,7 @@ def add_guards(plan: Plan, block: range) -> Plan:
     guards = guards[movable]
     entry = (binary.image.header.e_entry % MAX_ADDRESS - code.base) // 4
     is_program = _has_entry(plan) and binary.dynamic.is_program
-    checks_entry, checked = is_program and entry not in guards, distinct(guards, checked)
+    checks_entry, checked = is_program and entry not in guards, distinct(guards, saves)
     # One guarded constructor is enough, since they run one after the other.
     unguarded = not member(checked, needed[needed != entry] if is_program else needed).all()
     unguarded |= len(constructors) > 0 and not member(checked, constructors).any()
