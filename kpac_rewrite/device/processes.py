@@ -31,6 +31,7 @@ from ..rewriter.record import read_record
 from .kernel import Kernel
 
 _CODE = re.compile(rb"(?m)^0*(\w+)-0*(\w+) ..x. \S+ (\S+) ([1-9]\d*) +(/.*?)( \(deleted\))?$")
+_RELAY = b"/kpac-init"  # What `run` adds to a guest, and deletes.
 
 
 class Why(StrEnum):
@@ -77,7 +78,7 @@ def survey(kernel: Kernel, rules: Rules) -> Processes:
             hidden += isinstance(error, PermissionError)  # Otherwise it has ended.
             continue
         for start, end, device, inode, path, deleted in _CODE.findall(maps):
-            if rules.excluded([os.fsdecode(path).lstrip("/")]):
+            if (path == _RELAY and deleted) or rules.excluded([os.fsdecode(path).lstrip("/")]):
                 continue
             if verdicts.get((device, inode), Why.UNREADABLE) is Why.UNREADABLE:
                 mapping = proc / "map_files" / f"{start.decode()}-{end.decode()}"

@@ -55,7 +55,7 @@ def _problems(kernel: Kernel, processes: Processes, allowed_failures: int) -> It
     failures = int(kernel.counters.get("auth_failures", 0))
     if failures > allowed_failures:
         message = (
-            f"{plural(failures, 'check')} failed since boot; `explain` names a site's function"
+            f"{plural(failures, 'check')} failed since boot; `explain` names the function"
         )
         yield Problem("failures", message)
     if count := len(processes.unprotected):

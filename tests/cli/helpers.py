@@ -50,13 +50,13 @@ def environment(**changes):
     return inherited | {"PYTHONPATH": str(REPOSITORY), "PATH": path} | changes
 
 
-def spawn(*arguments, status=0, command=COMMAND, env=None, **options):
+def spawn(*arguments, status=0, command=COMMAND, env=None, timeout=600, **options):
     """Run the command in a process of its own, and check its exit status."""
     done = subprocess.run(
         [*command, *arguments],
         capture_output=True,
         env=environment(**env or {}),
-        timeout=600,
+        timeout=timeout,
         **options,
     )
     stdout, stderr = done.stdout.decode(errors="surrogateescape"), done.stderr.decode()

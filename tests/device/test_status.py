@@ -72,7 +72,7 @@ def test_it_names_the_processes_with_unprotected_code_and_the_failures(tmp_path)
         {"".join(f"({each}) | (read pid; echo $pid); " for each in started)}
         rm lib.so; ./victim attack >&2
         kpac-rewrite status --format json >/tmp/json; echo $?
-        kpac-rewrite status --exclude '/usr/*' --exclude kpac-init --exclude batch >/tmp/text
+        kpac-rewrite status --exclude '/usr/*' --exclude batch >/tmp/text
         kpac-rewrite status --exclude '*' --allow-failures 1 >/tmp/ok; echo $?
     """
     commands = {

@@ -10,7 +10,6 @@ import json
 import os
 import platform
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -130,17 +129,14 @@ def libllvm():
     return package_files("libllvm19") / "usr/lib/aarch64-linux-gnu/libLLVM.so.19.1"
 
 
+def stock_kernel_files():
+    """The package of Debian's own arm64 kernel, which knows nothing of KPAC."""
+    depends = run_tool("dpkg-deb", "--field", download_deb("linux-image-cloud-arm64"), "Depends")
+    return package_files(re.search(r"linux-image-\S+", depends)[0])
+
+
 def stock_kernel():
-    """Debian's own arm64 kernel image, which knows nothing of KPAC."""
-
-    def fetch(target):
-        depends = run_tool(
-            "dpkg-deb", "--field", download_deb("linux-image-cloud-arm64"), "Depends"
-        )
-        package = re.search(r"linux-image-\S+", depends)[0]
-        shutil.copy(next(package_files(package).glob("boot/vmlinuz-*")), target)
-
-    return make_once(cache_dir(SUITE) / "stock-kernel", fetch)
+    return next(stock_kernel_files().glob("boot/vmlinuz-*"))
 
 
 def _mirror():

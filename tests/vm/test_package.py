@@ -11,6 +11,8 @@ from kpac_rewrite import harden
 from kpac_rewrite.cli import main
 from kpac_rewrite.vm import patch
 from kpac_rewrite.vm.tree import write_if_changed
+from tests.cli.helpers import spawn
+from tests.device import page
 from tests.kernel.boot import boot, static_program
 from tests.kernel.sources import kernel_without_kpac, linux_archive
 from tests.kernel.userland import shell
@@ -90,12 +92,13 @@ def test_a_bad_configuration_is_refused(toy, tmp_path, config, message):
     assert message in result.stderr and not list(tmp_path.glob("new/debs/*"))
 
 
-INSTALL = """
+BUILD, DPKG = map(page.steps().get, page.KERNEL_STEPS)
+INSTALL = f"""
 export PATH=/usr/sbin:/usr/bin
 touch /var/lib/dpkg/status
-dpkg --install debs/*.deb >&2 && dpkg --verify >&2 || exit
+{{ {DPKG} }} >&2 && dpkg --verify >&2 || exit
 cp /boot/vmlinuz-* /lib/modules/*/kernel/fs/binfmt_misc.ko .
-dpkg-query --show --showformat '${Package} ${db:Status-Status}\\n'
+dpkg-query --show --showformat '${{Package}} ${{db:Status-Status}}\\n'
 ls /usr/lib/linux-image-*/*/*.dtb /lib/modules/*/modules.dep /lib/modules/*/build/Makefile
 """
 
@@ -108,8 +111,8 @@ def test_the_packages_install_and_their_kernel_stops_an_attack(tmp_path):
     config = zlib.decompressobj(31).decompress(image.partition(b"IKCFG_ST")[2])
     config += b"CONFIG_MODULES=y\nCONFIG_BINFMT_MISC=m\nCONFIG_ARCH_BITMAIN=y\n"
     (tmp_path / "board.config").write_bytes(config)
-    result = package(linux_archive("6.12"), tmp_path / "board.config", tmp_path / "debs")
-    assert result.exit_code == 0 and "warning" not in result.stderr, result.stderr
+    (tmp_path / "linux").symlink_to(linux_archive("6.12"))
+    assert "warning" not in spawn(command=["sh", "-ec", BUILD], cwd=tmp_path, timeout=7200).stderr
 
     root = debian_root(*SHELL_PACKAGES, "debianutils", "diffutils", "dpkg", "libc-bin")
     installed = run_guest(INSTALL, root=root, cwd=tmp_path, smp=1)
