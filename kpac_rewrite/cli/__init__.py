@@ -104,7 +104,7 @@ class _Main(click.Group):
     epilog="""\b
 Examples:
   kpac-rewrite app -o app.hardened
-  kpac-rewrite rootfs/ --in-place --fail-under 99 --report coverage.html
+  kpac-rewrite rootfs/ --in-place --fail-under-functions 95 --report coverage.html
   kpac-rewrite report bash_5.2.37-2_arm64.deb
   kpac-rewrite run -- ./app.hardened
 

@@ -23,7 +23,10 @@ SYSTEM = (
     *("dbus", "kmod", "libc-bin", "libstdc++6", "login", "mount", "systemd-sysv", "udev"),
     "util-linux",
 )
-INSTALLER_WRITES = {"etc/machine-id": b"", "etc/fstab": b""}
+# What an installer would have seen to. An empty unit is masked, and this one takes a minute here.
+INSTALLER_WRITES = dict.fromkeys(
+    ("etc/machine-id", "etc/fstab", "etc/systemd/system/systemd-hwdb-update.service"), b""
+)
 VENV = ("python3-venv", "python3.13-venv", "python3-pip-whl", "python3-setuptools-whl")
 
 
