@@ -54,9 +54,7 @@ def _problems(kernel: Kernel, processes: Processes, allowed_failures: int) -> It
         yield Problem("insecure_backend", "signatures can be forged; build with KPAC_SIPHASH")
     failures = int(kernel.counters.get("auth_failures", 0))
     if failures > allowed_failures:
-        message = (
-            f"{plural(failures, 'check')} failed since boot; `explain` names the function"
-        )
+        message = f"{plural(failures, 'check')} failed since boot; `explain` names the function"
         yield Problem("failures", message)
     if count := len(processes.unprotected):
         message = f"unprotected code is mapped in {count:,} of {processes.examined:,} processes"
