@@ -83,7 +83,7 @@ def test_registers_flags_and_stack_are_unchanged(program):
             framed += plain == RETURN
     assert 2 * len(program.functions) < framed < 3 * len(program.functions)
     assert (after.answers > 100) == (program.coverage.mode == "rcsc")
-    assert (after.computed > 20) == (program.coverage.mode == "cached")
+    assert (after.computed > 10) == (program.coverage.mode == "cached")
 
 
 def test_verify_agrees(program):
