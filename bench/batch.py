@@ -5,28 +5,13 @@ python -m bench.batch [--root DIR] [--copies 1,3,10]
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
+from bench.process import cost_of
 from tests.support import debian
-
-COMMAND = (sys.executable, "-m", "kpac_rewrite")
-
-
-def measure(*arguments):
-    """Wall seconds, CPU seconds of all processes, and the peak MiB of the largest one."""
-    start = time.monotonic()
-    process = subprocess.Popen([*COMMAND, *arguments])
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"kpac-rewrite exited {process.returncode}")
-    return time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+from tests.support.trees import KPAC_REWRITE
 
 
 def scaling(root, counts, scratch):
@@ -35,7 +20,7 @@ def scaling(root, counts, scratch):
         source, out, report = scratch / "in", scratch / "out", scratch / "report.json"
         for copy in range(count):  # Real copies: hard links would be hardened only once.
             shutil.copytree(root, source / str(copy), symlinks=True)
-        wall, cpu, peak = measure(source, "-qo", out, "--report", report)
+        wall, cpu, peak = cost_of([*KPAC_REWRITE, source, "-qo", out, "--report", report])
         # Only the head: a child's peak starts from this process's, so that must stay small.
         with report.open() as file:
             head = file.read(1 << 16).partition(',\n  "files": [')[0]
@@ -43,7 +28,7 @@ def scaling(root, counts, scratch):
         files, sites = sum(totals["files"].values()), totals["sites"]["protected"]
         print(
             f"{count:6} {files:10,} {sites:10,} {wall:7.1f} {cpu:6.1f} "
-            f"{1000 * cpu / files:12.1f} {peak:9.0f}",
+            f"{1000 * cpu / files:12.1f} {peak / 2**20:9.0f}",
             flush=True,
         )
         shutil.rmtree(source)

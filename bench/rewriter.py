@@ -9,16 +9,14 @@ from __future__ import annotations
 import argparse
 import compileall
 import json
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
 
 import kpac_rewrite
+from bench.process import Cost, cost_of
 from tests.support import debian
 
 BASELINE = """
@@ -41,25 +39,13 @@ CASES = {
 FLAGS = {"unsigned-tree": ["--add-signing"]}
 
 
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    peak_bytes: int
-
-
 def measure(argv: list[str | Path], output: Path, runs: int) -> Cost:
     """The fastest of some runs."""
     costs = []
     for _ in range(runs):
         shutil.rmtree(output, ignore_errors=True)
         output.unlink(missing_ok=True)
-        start = time.perf_counter()
-        with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
-            _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            sys.exit(f"failed: {' '.join(map(str, argv))}")
-        cpu = usage.ru_utime + usage.ru_stime
-        costs.append(Cost(time.perf_counter() - start, cpu, usage.ru_maxrss * 1024))
+        costs.append(cost_of(argv))
     return min(costs)
 
 
