@@ -250,6 +250,7 @@ FUNCTION = np.dtype(
         ("address", "<u8"),
         ("size", "<u8"),
         ("unsigned", "?"),  # Saves its return address and never signs it.
+        ("left_out", "?"),  # The same, but because the GCC plugin found it out of scope.
     ]
 )
 
@@ -298,7 +299,7 @@ class Coverage:
     sites: NDArray[np.void]
     """SITE records in address order."""
     functions: NDArray[np.void]
-    """FUNCTION records in address order: those that hold a site or are unsigned."""
+    """FUNCTION records in address order: those that hold a site, are unsigned or left out."""
     notices: tuple[Notice, ...]
     names: tuple[bytes, ...] | None = None
     """With ``detail``: each function's symbol, raw and untrusted; empty where it has none."""

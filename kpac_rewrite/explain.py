@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import capstone
 import numpy as np
 
+from .aarch64 import opcodes
 from .aarch64.decoder import X30
 from .analysis.binary import Binary
 from .analysis.facts import Facts, analyse
@@ -135,6 +136,8 @@ class _View:
         rows = self._record.sites[sites]
         if np.any(is_counted(rows["kind"], rows["reason"]) & (rows["kind"] != Kind.OTHER)):
             yield from self._proof(region)
+        elif opcodes.LEFT_OUT in before:
+            yield "The GCC plugin left it out of scope; see its attribute pac_scope."
         elif regions.holding(self._facts.saves)[region] and not len(sites):
             yield "It saves its return address without signing it; see --add-signing."
         else:

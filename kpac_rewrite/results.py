@@ -83,7 +83,7 @@ def function_states(coverage: Coverage) -> NDArray[np.uint8]:
     table = function_table(coverage)
     states = np.full(len(table), State.NOT_COUNTED, np.uint8)
     states[coverage.functions["unsigned"]] = State.UNSIGNED
-    states[table[:, OUT_OF_SCOPE] > 0] = State.OUT_OF_SCOPE
+    states[coverage.functions["left_out"] | (table[:, OUT_OF_SCOPE] > 0)] = State.OUT_OF_SCOPE
     states[table[:, :MISSED].any(axis=1)] = State.PROTECTED
     states[table[:, MISSED] > 0] = State.MISSED
     return states
@@ -148,6 +148,8 @@ class Counts:
     added: int = 0
     added_functions: int = 0
     """The parts of `detour` and of `protected_functions` to which signing was added."""
+    left_out_functions: int = 0
+    """The part of `out_of_scope_functions` that has no sites, by the GCC plugin's choice."""
 
     @classmethod
     def of(cls, coverage: Coverage) -> Counts:
@@ -173,6 +175,7 @@ class Counts:
             unsignable=coverage.unsignable,
             added=coverage.added,
             added_functions=int(functions_with_added_signing(coverage).sum()),
+            left_out_functions=int(coverage.functions["left_out"].sum()),
         )
 
     def __add__(self, other: Counts) -> Counts:
@@ -188,6 +191,11 @@ class Counts:
         return self.protected + self.missed
 
     @property
+    def has_signing(self) -> bool:
+        """Whether anything was built to sign, even if all of it is out of scope."""
+        return bool(self.wanted or self.out_of_scope or self.left_out_functions)
+
+    @property
     def wanted_functions(self) -> int:
         return self.protected_functions + self.missed_functions + self.unsigned_functions
 
@@ -198,7 +206,7 @@ class Counts:
 
     @property
     def signing_functions(self) -> int:
-        """Those of them that have sites, patched or not."""
+        """Those of them that have sites, patched or not, or were left without on purpose."""
         return self.all_functions - self.unsigned_functions
 
     @property

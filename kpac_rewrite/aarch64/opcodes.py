@@ -8,6 +8,7 @@ NOP = 0xD503201F
 RET = 0xD65F03C0
 BTI_C = 0xD503245F
 BTI_JC = 0xD50324DF
+LEFT_OUT = 0xD4213400  # brk #0x9a0, with which the GCC plugin ends a function that is out of scope
 PLT_PUSH = 0xA9BF7BF0  # stp x16, x30, [sp, #-16]!
 
 PACIASP, PACIBSP, PACIAZ, PACIBZ = 0xD503233F, 0xD503237F, 0xD503231F, 0xD503235F

@@ -7,7 +7,7 @@ import numpy as np
 from ..aarch64 import opcodes
 from ..aarch64.decoder import SP, mask, registers
 from ..aarch64.memory import access
-from ..arrays import Bools, Ints, covered, member, spans
+from ..arrays import Bools, Ints, covered, joined, member, spans
 from .binary import Binary
 from .code import Code
 from .evidence import declared_data
@@ -24,6 +24,11 @@ def begins_plt_header(code: Code, positions: Ints) -> Bools:
         code.at(positions + PLT_HEADER) == _BR_X17
     )
     return found
+
+
+def left_out_marks(code: Code) -> Ints:
+    """The positions at which the GCC plugin says that it left a function unsigned."""
+    return joined(*(first + np.flatnonzero(w == opcodes.LEFT_OUT) for first, w in code.chunks()))
 
 
 def first_saves(binary: Binary, regions: Regions, stores: Ints) -> Ints:

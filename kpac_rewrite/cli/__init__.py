@@ -23,7 +23,7 @@ EXIT_INTERRUPTED = 130
 _DEFAULT = "harden"
 _COMMANDS = (
     *(_DEFAULT, "report", "explain", "verify"),
-    *("run", "kernel", "hook", "status", "completion"),
+    *("run", "kernel", "build", "hook", "status", "completion"),
 )
 _OWN_OPTIONS = ("-h", "--help", "--version")
 

@@ -31,6 +31,7 @@ from ..rewriter.record import read_record
 from .kernel import Kernel
 
 _CODE = re.compile(rb"(?m)^0*(\w+)-0*(\w+) ..x. \S+ (\S+) ([1-9]\d*) +(/.*?)( \(deleted\))?$")
+_WRITTEN = re.compile(rb"(?m)^0*(\w+)-\w+ ..x.*\n(?:(?!Anonymous:)\w+:.*\n)*Anonymous: +[1-9]")
 _RELAY = b"/kpac-init"  # What `run` adds to a guest, and deletes.
 
 
@@ -77,18 +78,28 @@ def survey(kernel: Kernel, rules: Rules) -> Processes:
         except OSError as error:
             hidden += isinstance(error, PermissionError)  # Otherwise it has ended.
             continue
+        patched = _patched_at_load(proc) if b"/libkpac" in maps else set()
         for start, end, device, inode, path, deleted in _CODE.findall(maps):
             if (path == _RELAY and deleted) or rules.excluded([os.fsdecode(path).lstrip("/")]):
                 continue
             if verdicts.get((device, inode), Why.UNREADABLE) is Why.UNREADABLE:
                 mapping = proc / "map_files" / f"{start.decode()}-{end.decode()}"
                 verdicts[device, inode] = _judge_mapping(mapping, path, int(inode), kernel)
-            if why := verdicts[device, inode]:
+            why = verdicts[device, inode]
+            if why and not (why is Why.NOT_HARDENED and start in patched):
                 files[path] = Unprotected(printable(path), why, bool(deleted))
         if maps and proc.exists():
             examined += 1
             found += [Process(pid, printable(name[:-1]), list(files.values()))] * bool(files)
     return Processes(examined, hidden, found)
+
+
+def _patched_at_load(proc: Path) -> set[bytes]:
+    """The starts of the code mappings that have private pages, as those do that libkpac patched."""
+    try:
+        return set(_WRITTEN.findall((proc / "smaps").read_bytes()))
+    except OSError:
+        return set()
 
 
 def _judge_mapping(mapping: Path, path: bytes, inode: int, kernel: Kernel) -> Why | None:
@@ -115,17 +126,18 @@ def judge(data: Buffer, kernel: Kernel) -> Why | None:
         code = Code(image, (segment, record.stubs, record.front) if record else ())
     except KpacError:
         return Why.UNSUPPORTED
-    saves = signs = 0
+    saves = signs = left_out = 0
     for _, words in code.chunks():
         saves += _count_saves(words)
         signs += int(one_of(words, (opcodes.PACIASP, opcodes.PACIBSP)).sum())
+        left_out += int(np.count_nonzero(words == opcodes.LEFT_OUT))
     if record:
         sites = record.sites
-        left_out = one_of(sites["reason"], (Reason.OUT_OF_SCOPE, Reason.EXCLUDED))
+        unwanted = one_of(sites["reason"], (Reason.OUT_OF_SCOPE, Reason.EXCLUDED))
         patched, added = sites["form"] != Form.SKIPPED, sites["kind"] == Kind.SAVE
         saves += int((added & patched).sum())  # Those now stand in stubs.
-        signs = int(((patched | left_out) & (added | (sites["kind"] == Kind.SIGN))).sum())
-    if 10 * signs < saves:
+        signs = int(((patched | unwanted) & (added | (sites["kind"] == Kind.SIGN))).sum())
+    if 10 * (signs + left_out) < saves:
         return Why.UNSIGNED
     if not signs or kernel.hardware_pac:
         return None

@@ -96,5 +96,6 @@ def _file(record: Any) -> Before:
             f"{key}_functions": _typed(functions, key, int)
             for key in ("protected", "missed", "out_of_scope", "unsigned")
         },
+        left_out_functions=_typed({"left_out": 0, **functions}, "left_out", int),
     )
     return Before(path, container, package, Scope(record["scope"]), counts)

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ..coverage import ADD_SIGNING, EXPECTED, Notice, Reason
+from ..options import Scope
 from ..results import MOSTLY_UNSIGNED, NOT_COUNTED, Counts, FileResult, Status, label, plural
 
 UNSIGNED = (
@@ -22,6 +23,7 @@ RULE_REMEDIES = {
     "signed": "harden it before it is signed, or pass --ignore-rule signed and sign it again",
 }
 """For a file that a rule left alone. Those that fail a gate bring a remedy of their own."""
+_BY_THE_PLUGIN = "outside the scope that the GCC plugin was given"
 _BEFORE_PACKING = "harden its programs before they go into it"
 
 
@@ -107,8 +109,12 @@ def _examined(file: FileResult, counts: Counts) -> Iterator[Finding]:
         yield _finding("mostly_unsigned", *MOSTLY_UNSIGNED, unsigned)
     elif unsigned:
         yield _finding("unsigned", *UNSIGNED, unsigned)
+    if counts.left_out_functions:
+        yield _finding("left_out", _BY_THE_PLUGIN, EXPECTED, counts.left_out_functions)
     for reason, column, sites, functions in file.skipped:
-        cause = f"outside scope {file.scope}" if reason == Reason.OUT_OF_SCOPE else reason.text
+        cause = reason.text
+        if reason == Reason.OUT_OF_SCOPE:
+            cause = _BY_THE_PLUGIN if file.scope == Scope.ALL else f"outside scope {file.scope}"
         if column == NOT_COUNTED:
             yield _finding(f"uncounted_{label(reason)}", cause, EXPECTED, 0, sites)
         else:

@@ -30,7 +30,7 @@ class Failure:
 def fail_under(results: Results, floor: Decimal) -> list[Failure]:
     """Fail if less than `floor` percent of the sites in scope are protected, or there are few."""
     totals = results.totals
-    if not totals.wanted and not totals.out_of_scope:
+    if not totals.has_signing:
         return _no_sites(results, "fail-under")
     messages = []
     if 100 * totals.protected < floor * totals.wanted:
@@ -49,14 +49,14 @@ def fail_under(results: Results, floor: Decimal) -> list[Failure]:
 def fail_under_functions(results: Results, floor: Decimal) -> list[Failure]:
     """The same for functions, where those that never sign count as unprotected."""
     totals = results.totals
-    if not totals.wanted and not totals.out_of_scope:
+    if not totals.has_signing:
         return _no_sites(results, "fail-under-functions")
     if 100 * totals.protected_functions >= floor * totals.wanted_functions:
         return []
     share = percent(totals.protected_functions, totals.wanted_functions)
+    in_scope = " in scope" * bool(totals.out_of_scope_functions)
     message = (
-        f"{share} of functions{' in scope' * bool(totals.out_of_scope)} {_are(results)} protected, "
-        f"which is under {floor:f}% "
+        f"{share} of functions{in_scope} {_are(results)} protected, which is under {floor:f}% "
         f"({totals.missed_functions:,} missed, {totals.unsigned_functions:,} never sign)"
     )
     if totals.unsigned_functions > totals.missed_functions:
@@ -95,7 +95,7 @@ def regressions(results: Results, baseline: Baseline) -> list[Failure]:
     is_protected = any(each.counts.protected for each in files if each.counts)
     if baseline.totals.protected and not is_protected:
         message = f"no site is protected, where the baseline has {baseline.totals.protected:,}"
-        has_sites = results.totals.wanted or results.totals.out_of_scope or results.unopened
+        has_sites = results.totals.has_signing or results.unopened
         remedy = "" if has_sites else f"; {_for_want_of_sites(results)}"
         return [Failure("baseline", message + remedy)]
     exact = {(each.container, each.path): each for each in baseline.files}
@@ -169,7 +169,7 @@ def _compare(before: Before, now: FileResult) -> Iterator[str]:
             state = "failed" if now.status == Status.FAILED else "left alone"
             yield f"was protected and is now {state}: {now.reason}"
         return
-    if old.protected and not new.wanted and not new.out_of_scope:
+    if old.protected and not new.has_signing:
         yield f"had {plural(old.protected, 'protected site')} and now has no sites; {ADD_SIGNING}"
         return
     if _lost_ground(new.missed, new.wanted, old.missed, old.wanted):
@@ -182,6 +182,9 @@ def _compare(before: Before, now: FileResult) -> Iterator[str]:
     narrowed = before.scope and now.scope and order.index(now.scope) > order.index(before.scope)
     if narrowed and new.out_of_scope > old.out_of_scope:
         yield f"the scope narrowed from {before.scope} to {now.scope}"
+    # The file does not tell the plugin's scope, and under one scope these come and go.
+    if old.protected and new.left_out_functions and not (old.left_out_functions and new.wanted):
+        yield f"the GCC plugin now leaves out {plural(new.left_out_functions, 'function')}"
     all_sites, all_before = new.wanted + new.out_of_scope, old.wanted + old.out_of_scope
     if _lost_ground(new.excluded, all_sites, old.excluded, all_before):
         yield f"sites left out by name rose from {old.excluded:,} to {new.excluded:,}"
@@ -191,7 +194,7 @@ def _judge_new(now: FileResult, totals: Counts) -> Iterator[str]:
     new = now.counts
     if new is None:
         return
-    if new.unsigned_functions and not new.wanted and not new.out_of_scope:
+    if new.unsigned_functions and not new.has_signing:
         yield f"is new and has no sites; {ADD_SIGNING}"
     elif new.mostly_unsigned:
         yield f"is new and most of its functions never sign; {ADD_SIGNING}"

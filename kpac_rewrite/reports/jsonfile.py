@@ -82,6 +82,7 @@ def figures(counts: Counts) -> dict[str, Any]:
             "added": counts.added_functions,
             "missed": counts.missed_functions,
             "out_of_scope": counts.out_of_scope_functions,
+            "left_out": counts.left_out_functions,
             "unsigned": counts.unsigned_functions,
             "percent": _percent(counts.protected_functions, counts.wanted_functions),
             "total": counts.all_functions,
@@ -156,13 +157,13 @@ def _functions(coverage: Coverage) -> Iterator[str]:
     template = '{"address":"%#x","size":%d,"name":%s,"unsigned":%s,'
     template += ",".join(f'"{column}":%d' for column in COLUMNS) + "%s}"
     assert coverage.names is not None and coverage.sources is not None
-    functions = coverage.functions[["address", "size", "unsigned"]].tolist()
+    functions = coverage.functions[["address", "size", "unsigned", "left_out"]].tolist()
     added = functions_with_added_signing(coverage).tolist()
     for index, row in enumerate(function_table(coverage).tolist()):
-        address, size, unsigned = functions[index]
+        address, size, unsigned, left_out = functions[index]
         known = coverage.names[index] or coverage.sources[index]
         name = _name_fields(coverage, index) if known else "null"
-        last = ',"added":true' * added[index]
+        last = ',"added":true' * added[index] + ',"left_out":true' * left_out
         yield template % (address, size, name, "true" if unsigned else "false", *row, last)
 
 

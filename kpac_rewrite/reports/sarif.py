@@ -91,6 +91,7 @@ _RULES = {
 _RULE_OF = {
     "unsigned": "unsigned-functions",
     "excluded": "out-of-scope",
+    "left_out": "out-of-scope",
     **{
         label(reason): "missed-site"
         for reason in set(Reason) - {Reason.OUT_OF_SCOPE, Reason.EXCLUDED}

@@ -143,6 +143,7 @@ def _left_out(results: Results) -> str:
     totals = results.totals
     ways = [f"by scope {scope}" for scope in Scope if scope in results.scopes - {Scope.ALL}]
     ways += ["by name"] * bool(totals.excluded)
+    ways += ["by the GCC plugin"] * bool(totals.left_out_functions)
     return f", {totals.out_of_scope_functions:,} left out {' or '.join(ways)}" if ways else ""
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..analysis.binary import Binary
 from ..analysis.code import Code
 from ..analysis.facts import Facts, analyse
+from ..analysis.prologues import left_out_marks
 from ..arrays import Bools, ints
 from ..coverage import SITE, Form, Notice, Reason, is_counted
 from ..elf.image import Image
@@ -58,7 +59,8 @@ def _rewrite(
         plan, saved = fit_added(forms.choose(subject))
         plan, framed = fit_to_rules(plan)
     if not _has_sites(plan) and np.all(plan.form == Form.SKIPPED):
-        return Rewrite(binary, facts, _record(plan, {Notice.NO_SITES}), None)
+        notices = {Notice.NO_SITES} if _was_built_without_pac(plan) else set()
+        return Rewrite(binary, facts, _record(plan, notices), None)
 
     rebuilds = bool(np.any(plan.requests | plan.needs_stub)) and len(binary.tables.start) > 0
     if rebuilds:
@@ -109,6 +111,10 @@ def _has_sites(plan: Plan) -> bool:
     return bool(is_counted(plan.kind, plan.reason).any())
 
 
+def _was_built_without_pac(plan: Plan) -> bool:
+    return not _has_sites(plan) and not len(left_out_marks(plan.subject.binary.code))
+
+
 def _check_tables_can_move(binary: Binary) -> None:
     relocated, old = binary.dynamic.relocated_addresses, binary.tables.eh_frame
     if np.any((relocated >= old.start) & (relocated < old.stop)):
@@ -120,7 +126,7 @@ def _notices(plan: Plan, layout: Layout, clears_bti: bool) -> set[Notice]:
     image, protects = binary.image, plan.requests.any()
     undescribed = not regions.has_fde[plan.sites.region[plan.requests]].all()
     conditions = {
-        Notice.NO_SITES: not _has_sites(plan),
+        Notice.NO_SITES: _was_built_without_pac(plan),
         Notice.FAR_FROM_STUBS: many_are_stranded(plan),
         Notice.OPEN_TO_RACES: np.any(plan.reason == Reason.DISTANT),
         Notice.UNGUARDED: plan.unguarded,

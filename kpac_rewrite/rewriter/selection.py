@@ -10,8 +10,9 @@ from ..aarch64 import opcodes
 from ..aarch64.memory import access
 from ..analysis.binary import Binary
 from ..analysis.facts import Facts
+from ..analysis.prologues import left_out_marks
 from ..analysis.runtimes import managed
-from ..arrays import Bools, Bytes, marked, one_of
+from ..arrays import Bools, Bytes, ints, marked, one_of
 from ..coverage import Kind, Notice, Reason
 from ..options import Options, Scope
 
@@ -85,12 +86,13 @@ def select(
 def _user_choice(
     binary: Binary, facts: Facts, paired: Bools, options: Options, path: str | None
 ) -> tuple[Bytes, tuple[Notice, ...]]:
-    """For each region, why the scope or a name leaves it out."""
+    """For each region, why a scope or a name leaves it out."""
     verdict = np.zeros(len(facts.regions), np.uint8)
-    if not paired.any() or (options.scope == Scope.ALL and not options.unprotect):
+    marks = left_out_marks(binary.code) if options.add_signing else ints()
+    if not paired.any() or (options.scope == Scope.ALL and not (options.unprotect or len(marks))):
         return verdict, ()
     from .. import scope  # Which most runs need not load.
 
     chosen = np.flatnonzero(facts.groups.holding(facts.sites.position[paired]))
-    verdict[chosen], notices = scope.select(binary, facts, chosen, options, path)
+    verdict[chosen], notices = scope.select(binary, facts, chosen, marks, options, path)
     return verdict, notices

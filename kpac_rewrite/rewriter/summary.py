@@ -7,7 +7,7 @@ import numpy as np
 from ..analysis.binary import Binary
 from ..analysis.code import Code
 from ..analysis.facts import Outline
-from ..analysis.prologues import first_saves
+from ..analysis.prologues import first_saves, left_out_marks
 from ..analysis.windows import extent
 from ..arrays import Ints, distinct, ints, joined, spans
 from ..coverage import FUNCTION, Coverage, Excerpts, Kind, is_counted
@@ -37,7 +37,9 @@ def summarise(
     functions = np.zeros(len(listed), FUNCTION)
     functions["address"] = code.address(regions.start[listed])
     functions["size"] = 4 * (regions.end - regions.start)[listed]
-    functions["unsigned"] = unsigned[listed]
+    left_out = regions.holding(left_out_marks(code))
+    functions["unsigned"] = (unsigned & ~left_out)[listed]
+    functions["left_out"] = (unsigned & left_out)[listed]
     sites["function"] = listed.searchsorted(region)
 
     excerpts = None

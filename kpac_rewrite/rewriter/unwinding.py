@@ -13,10 +13,11 @@ from ..arrays import Ints, count_between, distinct, ints, joined, spans
 from ..coverage import Form, Kind
 from ..errors import MalformedError
 from ..stubs.block import Home, Run
+from ..stubs.rules import STUB_CIE, rules_at_entry, with_first_row
 from ..stubs.templates import CODE_ALIGNMENT_FACTOR
 from ..unwind import program
 from ..unwind.builder import Builder
-from ..unwind.displaced import DATA_FACTOR, Displaced, Saved, stub_program
+from ..unwind.displaced import Displaced, Saved, stub_program
 from ..unwind.masking import Masker, detour_rows, masking_cie
 from ..unwind.tables import Cie
 from .forms.interface import Demand
@@ -24,7 +25,6 @@ from .plan import Plan
 from .site_rules import Framed
 from .stubs import Stubs
 
-_STUB_CIE = Cie(b"zR", CODE_ALIGNMENT_FACTOR, DATA_FACTOR, program.X30, program.ENTRY_RULES)
 _SLIDE = struct.Struct("<4i")
 _MAX_OVERLAP = 16
 _STUBS_PER_FDE = 32  # An unwinder interprets an FDE from its start, so keep them short.
@@ -135,10 +135,7 @@ class NewTables:
     def _describe(self, run: Run, framed: Framed) -> None:
         """``framed`` is by instance. The others share FDEs."""
         size, rows = run.template.size, run.template.rows
-        cie = masking_cie(_STUB_CIE)
-        if run.template.return_column != program.X30:
-            cie = _STUB_CIE._replace(return_address_register=run.template.return_column)
-        cie, own_rows = _with_first_row(cie, rows)
+        cie, own_rows = rules_at_entry(run.template)
         plain, repeated = self._index(cie), dict[int, bytes]()
         first = 0
         for stop in [*framed, run.instances]:
@@ -150,8 +147,8 @@ class NewTables:
                 self._add(plain, run.offset + number * size, count * size, repeated[count])
             if stop in framed:
                 cie, state = framed[stop]
-                bare = _STUB_CIE._replace(data_alignment_factor=cie.data_alignment_factor)
-                cie, rest = _with_first_row(masking_cie(bare), detour_rows(bare, state, rows))
+                bare = STUB_CIE._replace(data_alignment_factor=cie.data_alignment_factor)
+                cie, rest = with_first_row(masking_cie(bare), detour_rows(bare, state, rows))
                 body = program.encode(rest, CODE_ALIGNMENT_FACTOR)
                 self._add(self._index(cie), run.offset + stop * size, size, body)
             first = stop + 1
@@ -181,7 +178,7 @@ class NewTables:
         ]
         apart = np.diff(described, prepend=-2, append=run.instances + 1) > 1
         begins = apart[:-1] | (described % _STUBS_PER_FDE == 0)
-        cie = self._index(masking_cie(_STUB_CIE))
+        cie = self._index(masking_cie(STUB_CIE))
         for first, stop in pairwise([*np.flatnonzero(begins).tolist(), len(described)]):
             start = run.offset + int(described[first]) * size - 4
             length = (stop - first) * size + 4 * int(apart[stop])  # Else that word is the next's.
@@ -190,13 +187,3 @@ class NewTables:
     def _add(self, cie: int, offset: int, size: int, body: bytes) -> None:
         self._stub_fdes.append((cie, offset, offset + size))
         self._programs.append(body)
-
-
-def _with_first_row(cie: Cie, rows: list[program.Row]) -> tuple[Cie, list[program.Row]]:
-    """Move the rules for a stub's first instruction into its CIE.
-
-    For a signal at that instruction, LLVM's libunwind 19 reads nothing of the FDE's program.
-    """
-    first = b"".join(rule for at, rule in rows if not at)
-    cie = cie._replace(initial_instructions=cie.initial_instructions + first)
-    return cie, [row for row in rows if row[0]]

@@ -20,11 +20,12 @@ from . import aggregates, debugfile, exposure, named
 
 
 def select(
-    binary: Binary, facts: Facts, regions: Ints, options: Options, path: str | None
+    binary: Binary, facts: Facts, regions: Ints, marks: Ints, options: Options, path: str | None
 ) -> tuple[Bytes, tuple[Notice, ...]]:
     """A Reason for each of these regions: NONE to protect it, OUT_OF_SCOPE or EXCLUDED.
 
-    The regions of a group get the same answer.
+    The regions of a group get the same answer. `marks` lie in functions that the GCC plugin has
+    left out, to which no signing is added.
     """
     image, code, group = binary.image, binary.code, facts.groups.label[regions]
     starts, ends = facts.regions.start[regions], facts.regions.end[regions]
@@ -53,6 +54,8 @@ def select(
                 taken = taken[~harmless]
         reasons[~groups_holding(joined(taken, dynamic, facts.allocations))] = Reason.OUT_OF_SCOPE
 
+    added = facts.sites.position[facts.sites.added]
+    reasons[groups_holding(marks) & groups_holding(added)] = Reason.OUT_OF_SCOPE
     if options.protect or options.unprotect:
         functions = named.functions(image, binary.symbols, debug_file())
         for globs, reason in ((options.unprotect, Reason.EXCLUDED), (options.protect, Reason.NONE)):

@@ -21,6 +21,7 @@ from .text import Text
 _KINDS = {asm.PACIASP: Kind.SIGN, asm.AUTIASP: Kind.AUTH, asm.XPACLRI: Kind.STRIP}
 _KEY_B = re.compile(r"b(sp|z|1716)?$")
 _BR_X17 = 0xD61F0220
+_LEFT_OUT = 0xD4213400  # The GCC plugin's mark.
 _UNPROVED = (Reason.FOREIGN_ADDRESS, Reason.OTHER_SP, Reason.UNCHECKED_RETURN)
 # To leave a function unsigned is always safe, so these are not looked into.
 _NOT_ADDED = (
@@ -80,6 +81,7 @@ def check(
     holds |= (reason == Reason.KEY_B) & key_b
     holds |= (reason == Reason.UNSUPPORTED_FORM) & np.any(other & ~key_b & ~data)
     holds |= (reason == Reason.OUT_OF_SCOPE) & (record.scope is not Scope.ALL)
+    holds |= (reason == Reason.OUT_OF_SCOPE) & sites.added[skipped] & (_LEFT_OUT in flow.words)
     holds |= (reason == Reason.NEEDS_TRAP) & record.runs_anywhere
     holds |= (reason == Reason.NOTHING_SIGNED) & (kind == Kind.STRIP) & ~sites.protected.any()
     holds |= (reason == Reason.NOT_RETURN_ADDRESS) & _works_on_any_value(text, at)

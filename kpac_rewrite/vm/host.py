@@ -34,6 +34,12 @@ def require_tools(*tools: str) -> None:
         raise KpacError(f"{', '.join(missing)} not found", f"run `apt install {packages}`")
 
 
+def shipped(name: str) -> Path:
+    """A folder of sources. It lies inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
 def cache_dir(*parts: str) -> Path:
     """A directory in the user's cache, created on demand. All of it can be deleted at will."""
     base = os.environ.get("KPAC_CACHE") or Path(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from kpac_rewrite.errors import KpacError
+from kpac_rewrite.vm.host import shipped
 
 # The oldest and newest release that each series' hooks have been applied to, with no fuzz.
 SERIES = {
@@ -40,9 +41,7 @@ def series_in_words() -> str:
 
 
 def kernel_dir() -> Path:
-    """kernel/ lies inside the package in a wheel, and beside it in a checkout."""
-    package = Path(__file__).resolve().parent.parent
-    return package / "kernel" if (package / "kernel").is_dir() else package.parent / "kernel"
+    return shipped("kernel")
 
 
 def new_files() -> dict[str, bytes]:

@@ -90,6 +90,7 @@ const UNSIGNED_CODES = ["unsigned", "mostly_unsigned", "no_sites"];
 /** The findings of a file that concern one of its functions. */
 function findingsIn(file, list, sites, row) {
   const codes = stateOf(list, row) === "unsigned" ? [...UNSIGNED_CODES] : [];
+  if (stateOf(list, row) === "out_of_scope" && sites.first[row] < 0) codes.push("left_out");
   for (const site of sitesIn(sites, row)) {
     if (report.forms[sites.form[site]] !== "skipped") continue;
     const prefix = sites.column[site] < report.columns.length ? "" : "uncounted_";

@@ -41,5 +41,5 @@ const GLOSSARY = {
   "missed": "Has sites, but is not safe to patch.",
   "unsigned": "Saves its return address and has no site, so there is nothing to patch.",
   "added": "Built without signing, and protected by --add-signing.",
-  "out of scope": "Left out on request, by --scope or --unprotect.",
+  "out of scope": "Left out on request, by --scope, --unprotect or the GCC plugin.",
 };

@@ -1,0 +1,77 @@
+"""`kpac-rewrite build`: libkpac, the GCC plugin and its header."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from kpac_rewrite.atomic import replacing
+from kpac_rewrite.frontends.build import build_libkpac, build_plugin, scope_header
+from kpac_rewrite.vm.host import CROSS_GCC
+
+_output_option = click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    metavar="FILE",
+    help="Where it goes.",
+)
+_compiler_option = click.option(
+    "--compiler",
+    default=CROSS_GCC,
+    show_default=True,
+    metavar="COMMAND",
+    help="The compiler for the board, with any options, as in $CC.",
+)
+
+
+@click.group("build")
+def command() -> None:
+    """Build libkpac, which patches at load time, or the GCC plugin."""
+
+
+@command.command()
+@_output_option
+@_compiler_option
+def libkpac(output: Path, compiler: str) -> None:
+    """Build the library that protects a program as it is loaded, with glibc or musl.
+
+    \b
+    Example:
+      kpac-rewrite build libkpac -o libkpac.so
+      LD_PRELOAD=$PWD/libkpac.so bash    # on the board
+    """
+    with replacing(output, 0o777) as file:
+        file.write(build_libkpac(compiler))
+
+
+@command.command("gcc-plugin")
+@_output_option
+@_compiler_option
+@click.option(
+    "--host-compiler",
+    default="g++",
+    show_default=True,
+    metavar="COMMAND",
+    help="The C++ compiler for the machine on which GCC runs.",
+)
+def gcc_plugin(output: Path, compiler: str, host_compiler: str) -> None:
+    """Build the plugin with which GCC signs only the functions of a scope.
+
+    \b
+    Example:
+      kpac-rewrite build gcc-plugin -o kpac.so
+      aarch64-linux-gnu-gcc -fplugin=./kpac.so -fplugin-arg-kpac-scope=strong app.c
+    """
+    with replacing(output, 0o777) as file:
+        file.write(build_plugin(compiler, host_compiler))
+
+
+@command.command()
+@_output_option
+def header(output: Path) -> None:
+    """Write kpac_scope.h, which sets one function's scope with GCC or Clang."""
+    with replacing(output) as file:
+        file.write(scope_header())

@@ -1,0 +1,162 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * libkpac patches a process's files as they are loaded. docs/libkpac.md is its manual.
+ *
+ *   start.c    reads the settings, and asks whether there is anything to do
+ *   loader.c   follows the loader's lists of objects, and takes each new one through the rest
+ *   object.c   reads its program headers
+ *   plan.c     walks its functions (frames.c), and has each one proved (events.c, proof.c)
+ *   stubs.c    writes the stubs and their unwind table
+ *   patch.c    changes a copy of the code, and swaps that in
+ *
+ * It runs before the C library is ready, and later inside dlopen. So it makes its own system calls,
+ * and allocates nothing but mappings. The loader's lock keeps it to one thread at a time.
+ */
+#ifndef LIBKPAC_H
+#define LIBKPAC_H
+
+#define _GNU_SOURCE
+#include <elf.h>
+#include <link.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* An address is kept as a number where it is mostly compared and rounded. */
+struct range {
+	uintptr_t start, end;
+};
+
+static inline bool contains(struct range range, uintptr_t address)
+{
+	return address - range.start < range.end - range.start;
+}
+
+/* start.c */
+
+enum mode { MODE_CACHED, MODE_SVC, MODE_RCSC, MODES };
+enum reaction { REACTION_WARN, REACTION_EXIT, REACTION_IGNORE, REACTIONS };
+
+extern struct settings {
+	enum mode mode;
+	enum reaction if_unprotected;
+	bool statistics;
+	size_t page_size;
+	const char *program;
+} settings;
+
+extern const char *const mode_names[MODES];
+
+static inline uintptr_t page_start(uintptr_t address)
+{
+	return address & -settings.page_size;
+}
+
+static inline uintptr_t page_end(uintptr_t address)
+{
+	return page_start(address + settings.page_size - 1);
+}
+
+/* object.c */
+
+#define MAX_SEGMENTS 4
+
+enum form { FORM_LEAN, FORM_SAVING, FORM_SVC, FORM_SKIPPED, FORM_STRIP, FORMS };
+
+struct statistics {
+	size_t sites[FORMS];
+	uint64_t nanoseconds;
+};
+
+struct object {
+	const char *name;
+	uintptr_t bias;
+	const Elf64_Phdr *headers;
+	size_t header_count;
+	bool is_hardened;
+	uintptr_t eh_frame_hdr;
+
+	size_t segment_count;
+	struct segment {
+		struct range code;	/* An executable PT_LOAD, in whole pages. */
+		struct range functions;	/* From the first in it to the end of the last. */
+		uintptr_t copy;		/* Its patched copy, until that is swapped in. */
+	} segments[MAX_SEGMENTS];
+
+	struct range stubs;
+	struct statistics statistics;
+};
+
+static inline uint32_t *in_copy(const struct segment *segment, const uint32_t *code)
+{
+	return (uint32_t *)((uintptr_t)code - segment->code.start + segment->copy);
+}
+
+/* Here and below, a `const char *` result is NULL, or else why the object stays unprotected. */
+#define OUT_OF_MEMORY	"there is no memory left"
+#define MAY_NOT_EXECUTE	"it may not make memory executable; harden it with kpac-rewrite"
+
+const char *read_object(struct object *object, const struct link_map *map);
+struct range loaded_around(const struct object *object, uintptr_t address);
+const Elf64_Dyn *find_tag(const Elf64_Dyn *dynamic, Elf64_Sxword tag);
+
+/* plan.c */
+
+enum site_kind { SITE_SIGN, SITE_CHECK, SITE_CHECK_AND_RETURN, SITE_XPACLRI, SITE_AUTIA1716 };
+
+/* What is known of a function. */
+enum {
+	SKIPPED = 1 << 0,
+	SPARE_AT_ENDS = 1 << 1,		/* A stub may change x16 and x17 at its entry and returns, */
+	SPARE_ANYWHERE = 1 << 2,	/* or at any site. */
+};
+
+struct site {
+	const uint32_t *code;
+	uint32_t function;	/* Its index in the object's table of FDEs. */
+	uint16_t kind;
+	uint16_t spare_if;	/* The flag with which its function has x16 and x17 spare here. */
+};
+
+struct plan {
+	struct site *sites, *end;	/* In address order. */
+	uint8_t *functions;
+	struct range memory;
+};
+
+static inline bool is_strip(const struct site *site)
+{
+	return site->kind >= SITE_XPACLRI;
+}
+
+const char *make_plan(struct plan *plan, struct object *object, struct range stack);
+
+/* stubs.c */
+
+/* Makes the stubs, and writes each site's new word to the copy of its segment. */
+const char *write_sites(struct object *object, const struct plan *plan);
+
+/* patch.c */
+
+const char *prepare_patch(struct object *object, struct range stack, const uint32_t *hook);
+const char *commit_patch(struct object *object);
+void discard_patch(struct object *object);
+
+/* loader.c */
+
+void protect_process(struct range stack);
+void objects_changed(void);
+void loader_hook(void);		/* In hook.S, which calls objects_changed(). */
+struct range stubs_around(uintptr_t address);
+
+/* find_object.c */
+
+void find_next_definition(void);
+
+/* messages.c */
+
+void say_bad_setting(const char *name, const char *value, const char *const *choices, size_t count);
+void left_unprotected(const char *name, const char *cause);
+void show_statistics(const struct object *object);
+
+#endif

@@ -1,0 +1,205 @@
+// SPDX-License-Identifier: MIT
+/* Chooses the sites to patch. A function is patched or skipped as a whole. */
+#include "proof.h"
+#include "system.h"
+
+#define STORED_WITHIN	8	/* Words, after SP is copied to a register. */
+#define LONGEST_EPILOGUE 32	/* Words. */
+
+/*
+ * No unwind rule marks a strip, and a constant inside a function can look like one. It is code if
+ * nothing loads it, and its straight run begins the function or can be reached.
+ */
+static bool is_code(const struct function *function, size_t at)
+{
+	bool is_reached;
+	size_t run = at;
+
+	while (run && !never_runs_on(function->code[run - 1]))
+		run--;
+	is_reached = !run || function->has_landing_pads;
+
+	for (size_t from = 0; from < function->words; from++) {
+		uint32_t word = function->code[from];
+
+		if (is_literal_load(word)) {
+			size_t words = bit(word, 31) && bit(word, 26) ? 4 : 1 + bit(word, 30);
+
+			if (at - (from + signed_bits(word, 23, 5)) < words)
+				return false;
+		} else if (is_br(word) ||
+			   (is_branch(word) && from + branch_distance(word) - run <= at - run)) {
+			is_reached = true;
+		}
+	}
+	return is_reached;
+}
+
+/* `function` is NULL for code that has no FDE. */
+static void drop_doubtful_strips(struct survey *survey, const struct function *function,
+				 struct site *site)
+{
+	struct site *kept = site;
+
+	for (; site < survey->next_site; site++)
+		if (!is_strip(site) || (function && is_code(function, site->code - function->code)))
+			*kept++ = *site;
+	survey->next_site = kept;
+	survey->has_new_strips = false;
+}
+
+/* Code without unwind tables is never patched, but it may branch into code that has them. */
+static void survey_other_code(struct survey *survey, const uint32_t *start, const uint32_t *end)
+{
+	struct site *first = survey->next_site;
+
+	pass_over(survey, start, end, survey->frames.count);
+	drop_doubtful_strips(survey, NULL, first);
+}
+
+/* The functions of a segment are those from `*first` up to `*end`. */
+static struct range find_functions(struct frames *frames, struct range segment, size_t *first,
+				   size_t *end)
+{
+	struct function last;
+
+	*first = functions_below(frames, segment.start);
+	for (*end = functions_below(frames, segment.end); *end > *first; --*end)
+		if (read_function(frames, *end - 1, &last) &&
+		    (uintptr_t)(last.code + last.words) <= segment.end)
+			return (struct range){ function_start(frames, *first) & ~3UL,
+					       (uintptr_t)(last.code + last.words) };
+	return (struct range){ 0, 0 };
+}
+
+static void survey_segment(struct survey *survey, struct segment *segment, uint8_t *maps)
+{
+	size_t index, end, last = survey->frames.count;
+	struct range range = find_functions(&survey->frames, segment->code, &index, &end);
+	const uint32_t *done = (const uint32_t *)range.start;
+	struct function function;
+
+	segment->functions = range;
+	mark_words(&survey->marks, (const uint32_t *)page_start(range.start),
+		   (range.end - page_start(range.start)) / 4, maps);
+
+	for (; index < end; index++) {
+		struct site *first;
+
+		if (!read_function(&survey->frames, index, &function) || !function.words ||
+		    (uintptr_t)(function.code + function.words) > range.end)
+			continue;
+		if (function.code < done) {	/* Two FDEs overlap. */
+			survey->functions[last] |= SKIPPED;
+			continue;
+		}
+		while (done < function.code && *done == NOP)
+			done++;
+		if (done < function.code)
+			survey_other_code(survey, done, function.code);
+
+		first = survey->next_site;
+		prove(survey, &function, index);
+		if (survey->has_new_strips)
+			drop_doubtful_strips(survey, &function, first);
+		done = function.code + function.words;
+		last = index;
+	}
+}
+
+static bool is_in_code(const struct object *object, const uint32_t *code)
+{
+	for (size_t i = 0; i < object->segment_count; i++)
+		if (contains(object->segments[i].code, (uintptr_t)code))
+			return true;
+	return false;
+}
+
+/* Whether the register that code[0] writes is soon stored, and not on the stack. */
+static bool is_stored_away(const uint32_t *code, const uint32_t *end)
+{
+	uint32_t number = rd(*code);
+	struct access access;
+
+	for (size_t i = 1; i <= STORED_WITHIN && code + i < end && !is_branch_or_system(code[i]); i++)
+		if (decode_access(code[i], &access) && !access.is_load && rn(code[i]) < X29 &&
+		    (rd(code[i]) == number || (access.is_pair && ra(code[i]) == number)))
+			return true;
+	return false;
+}
+
+static bool is_bare_epilogue(const struct object *object, const uint32_t *code)
+{
+	for (size_t i = 0; i < LONGEST_EPILOGUE && is_in_code(object, code + i); i++)
+		if (is_branch_or_system(code[i]) && code[i] != BTI_C)
+			return code[i] == AUTIASP;
+	return false;
+}
+
+/* A stack switch or a shared epilogue is never patched, so neither may those be whom it serves. */
+static void skip_lenders_of_frames(struct survey *survey, const struct object *object,
+				   const struct site *site)
+{
+	for (; site < survey->next_site; site++) {
+		struct function function;
+		const uint32_t *code, *end;
+
+		if (site->kind != SITE_SIGN || survey->functions[site->function] & SKIPPED ||
+		    !read_function(&survey->frames, site->function, &function))
+			continue;
+		for (code = function.code, end = code + function.words; code < end; code++) {
+			bool copies_sp = (*code & ~31) == 0x910003e0 && rd(*code) < X29;
+
+			if ((copies_sp && is_stored_away(code, end)) ||
+			    (is_bl(*code) && is_bare_epilogue(object, code + branch_distance(*code))))
+				survey->functions[site->function] |= SKIPPED;
+		}
+	}
+}
+
+/* A function with a live frame did not sign it. Its callee has saved an address inside it. */
+static void skip_live_functions(struct survey *survey, const struct object *object,
+				struct range stack)
+{
+	for (uintptr_t at = stack.start; at + 8 <= stack.end; at += 8) {
+		uintptr_t address = *(const uintptr_t *)at & ((1UL << 48) - 1);
+		const uint32_t *call = (const uint32_t *)address - 1;
+
+		if (address % 4 == 0 && is_in_code(object, call) && (is_bl(*call) || is_blr(*call)))
+			skip_function_at(survey, (uintptr_t)call);
+	}
+}
+
+const char *make_plan(struct plan *plan, struct object *object, struct range stack)
+{
+	static uint32_t states[MAX_WORDS + STATE_PADDING];
+	struct survey survey = { .states = states };
+	size_t flags_size, maps_size = 0, sites_size = 0;
+	uint8_t *maps;
+
+	*plan = (struct plan){};
+	if (object->is_hardened || !read_frames(&survey.frames, object))
+		return NULL;
+	flags_size = (survey.frames.count + 16) & ~15UL;
+	for (size_t i = 0; i < object->segment_count; i++) {
+		maps_size += 4 * map_size(size_of(object->segments[i].code) / 4);
+		sites_size += size_of(object->segments[i].code) / 4 * sizeof(struct site);
+	}
+	plan->memory = map_memory(0, flags_size + maps_size + sites_size, 0);
+	if (!plan->memory.start)
+		return OUT_OF_MEMORY;
+	survey.functions = plan->functions = (uint8_t *)plan->memory.start;
+	survey.functions[survey.frames.count] = SKIPPED;
+	maps = plan->functions + flags_size;
+	survey.next_site = plan->sites = (struct site *)(maps + maps_size);
+
+	for (size_t i = 0; i < object->segment_count; i++) {
+		survey_segment(&survey, &object->segments[i], maps);
+		maps += 4 * map_size(size_of(object->segments[i].code) / 4);
+	}
+	if (survey.shares_frames)
+		skip_lenders_of_frames(&survey, object, plan->sites);
+	skip_live_functions(&survey, object, stack);
+	plan->end = survey.next_site;
+	return NULL;
+}
