@@ -5,14 +5,14 @@ import dataclasses
 import json
 from pathlib import Path
 
-from bench import board, chart, latency, memory, model, tables
-from bench.measure import MODES, Setup, measure
+from bench import board, chart, latency, load_time, memory, model, tables
+from bench.measure import MODES, ORIGINAL, Setup, measure
 from bench.workloads import BOOT, BOOT_PACKAGES, WORKLOADS
 from kpac_rewrite.options import Scope
 from tests.support import debian, hits
 from tests.support.tools import REPOSITORY
 
-PARTS = ("programs", "boot", "strong", "hits", "memory", "scopes")
+PARTS = ("programs", "boot", "strong", "hits", "memory", "scopes", "libkpac")
 # A workload whose program and libc both have debug information in Debian's main archive.
 SCOPE_WORKLOAD = "perl"
 SCOPE_PACKAGES = ("perl-base",)
@@ -123,6 +123,8 @@ def main():
         memory_costs(setup)
     if "scopes" in parts:
         scopes(setup)
+    if "libkpac" in parts:
+        load_time.show(setup.tree(ORIGINAL))
 
 
 if __name__ == "__main__":

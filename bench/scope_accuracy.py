@@ -1,6 +1,6 @@
 """How closely the scopes follow GCC's stack protector, on real C code.
 
-python -m bench.scope_accuracy [--optimise 2] [--misses]
+python -m bench.scope_accuracy [--optimise 2] [--misses] [--plugin]
 """
 
 import argparse
@@ -13,13 +13,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--optimise", default="2", metavar="LEVEL", help="GCC's -O level")
     parser.add_argument("--misses", action="store_true", help="name the functions that are missed")
+    parser.add_argument("--plugin", action="store_true", help="let the GCC plugin choose")
     arguments = parser.parse_args()
     columns = ("signed", "kept", "guarded", "both", "extra", "leaves")
     print(f"{'scope':8}{'library':10}" + "".join(f"{column:>9}" for column in columns))
     for scope in (Scope.STRONG, Scope.ARRAY, Scope.CHAR):
         rows, misses = {}, []
         for library in LIBRARIES:
-            c = compare(library, scope, arguments.optimise)
+            c = compare(library, scope, arguments.optimise, arguments.plugin)
             sets = (c.guarded, c.guarded & c.kept, c.kept - c.guarded, c.canaries - c.signed)
             rows[library] = [len(s) for s in (c.signed, c.kept, *(sets if c.canaries else ()))]
             misses += sorted(name for name, _ in c.guarded - c.kept)

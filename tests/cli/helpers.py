@@ -32,7 +32,7 @@ class Done:
 def kpac(*arguments, status=0, env=None):
     """Run the command in this process, one file at a time, and check its exit status."""
     arguments = [os.fsdecode(each) for each in arguments]
-    if arguments and arguments[0] not in ("completion", "--help", "--version"):
+    if arguments and arguments[0] not in ("build", "completion", "explain", "--help", "--version"):
         arguments.append("-j1")
     env = {"SOURCE_DATE_EPOCH": None} | (env or {})
     done = CliRunner().invoke(

@@ -10,6 +10,7 @@ from kpac_rewrite.device.processes import Why, judge
 from tests.cli.helpers import NO_PAC, foreign, hardened, make_tree, program
 from tests.device.board import run_on_board
 from tests.kernel.userland import shell
+from tests.support.frontends import libkpac, with_plugin
 from tests.support.tools import REPOSITORY, cross_compile
 
 SYSTEMS = [(True, False), (False, False), (False, True)]
@@ -18,6 +19,10 @@ SYSTEMS = [(True, False), (False, False), (False, True)]
 
 def rewritten(*flags, **options):
     return lambda: harden(program(*flags), Options(**options)).data
+
+
+def left_out_by_the_plugin():
+    return program("-shared", "-nostdlib", *with_plugin(scope="nil"))
 
 
 @pytest.mark.parametrize(
@@ -30,6 +35,7 @@ def rewritten(*flags, **options):
         (lambda: program(NO_PAC), [Why.UNSIGNED] * 3),
         (rewritten("-static"), [Why.UNSIGNED] * 3),  # Debian 12's libc is nearly all of it.
         (rewritten(NO_PAC, add_signing=True), [None] * 3),
+        (left_out_by_the_plugin, [None] * 3),
         (foreign, [Why.UNSUPPORTED] * 3),
     ],
 )
@@ -59,6 +65,7 @@ def test_it_names_the_processes_with_unprotected_code_and_the_failures(tmp_path)
     files = {
         "victim": bytes(harden(victim.read_bytes()).data),
         "lib.so": program("-shared", "-fPIC"),
+        "libkpac.so": libkpac().read_bytes(),
     }
     make_tree(tmp_path, shell("cached") | files)
     bash = "./ld-linux-aarch64.so.1 --library-path . {} ./bash -c 'echo $$; read <>fifo' &"
@@ -66,6 +73,7 @@ def test_it_names_the_processes_with_unprotected_code_and_the_failures(tmp_path)
         bash.format(""),
         bash.format("--preload ./lib.so"),
         "sh -c 'echo $$; read x <>fifo' &",
+        "LD_PRELOAD=./libkpac.so sh -c 'echo $$; read x <>fifo' &",
     )
     script = f"""
         cp -r . /tmp/here; cd /tmp/here; mkfifo fifo
@@ -80,12 +88,12 @@ def test_it_names_the_processes_with_unprotected_code_and_the_failures(tmp_path)
         **{name: ["cat", f"/tmp/{name}"] for name in ("json", "text", "ok")},
     }
     results = run_on_board(commands, tmp_path)
-    protected, preloaded, plain, failing, passing = map(int, results["start"].text.split())
+    protected, preloaded, plain, patched, failing, passing = map(int, results["start"].text.split())
     assert (failing, passing) == (1, 0) and results["ok"].text.endswith("\nOK\n")
 
     status = json.loads(results["json"].text)
     files = {each["pid"]: each["files"] for each in status["processes"]["unprotected"]}
-    assert protected not in files
+    assert protected not in files and patched not in files
     library = {"path": "/tmp/here/lib.so", "reason": "not_hardened", "deleted": True}
     assert files[preloaded] == [library]
     assert files[plain][0] == {"path": "/usr/bin/dash", "reason": "not_hardened", "deleted": False}

@@ -38,19 +38,22 @@ def _static_debian(source, *flags, compiler=None):
     return build
 
 
-def _musl(*flags):
-    def build(output, *more):
-        files = debian.package_files("musl-dev") / "usr"
-        libraries = files / "lib/aarch64-linux-musl"
-        static = "-static" in flags
-        libc = [libraries / "libc.a"] if static else [f"-L{musl_loader().parent}", "-lc"]
-        loader = [] if static else [f"-Wl,--dynamic-linker={output.parent}/ld-musl"]
-        headers = ["-nostdinc", f"-I{files}/include/aarch64-linux-musl"]
-        sources = [libraries / "Scrt1.o", libraries / "crti.o", WORK, libraries / "crtn.o"]
-        options = [*headers, "-nostdlib", *libc, "-lgcc", *loader, *flags, *more]
-        return cross_compile(sources, output, *options, compiler="clang")
+def with_musl(source, output, *flags):
+    """A program or a library. A program's loader is ld-musl, beside it."""
+    files = debian.package_files("musl-dev") / "usr"
+    libraries = files / "lib/aarch64-linux-musl"
+    static = "-static" in flags
+    libc = [libraries / "libc.a"] if static else [f"-L{musl_loader().parent}", "-lc"]
+    loader = [] if static else [f"-Wl,--dynamic-linker={output.parent}/ld-musl"]
+    headers = ["-nostdinc", f"-I{files}/include/aarch64-linux-musl"]
+    start = [libraries / "Scrt1.o"] * ("-shared" not in flags)
+    sources = [*start, libraries / "crti.o", source, libraries / "crtn.o"]
+    options = [*headers, "-nostdlib", *libc, "-lgcc", *loader, *flags]
+    return cross_compile(sources, output, *options, compiler="clang")
 
-    return build
+
+def _musl(*flags):
+    return lambda output, *more: with_musl(WORK, output, *flags, *more)
 
 
 def musl_loader():

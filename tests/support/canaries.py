@@ -1,7 +1,7 @@
 """Real C code, to hold the scopes against GCC's stack protector.
 
 Each library is compiled with a canary option, to learn which functions GCC guards, and once
-without canaries. The scopes judge only the second build.
+without canaries. The rewriter's scopes judge only the second build. The plugin's get a third.
 """
 
 import re
@@ -15,6 +15,7 @@ from kpac_rewrite.vm.host import CROSS_GCC, cache_dir, digest, make_once
 from kpac_rewrite.vm.patch import DEFAULT_LINUX
 from kpac_rewrite.vm.tree import debian_source, unpacked
 from tests.support.debian import package_files
+from tests.support.frontends import with_plugin
 from tests.support.tools import cross_compile, run_tool
 
 _STB = ("image", "image_write", "rect_pack", "truetype", "ds", "sprintf", "dxt", "c_lexer")
@@ -96,16 +97,23 @@ def _with_canaries(assembly):
     return {name for name, body in bodies if "__stack_chk_guard" in body}
 
 
-def compare(library, scope, level="2"):
+def _signers(binary, scope=Scope.ALL):
+    """{name: whether the rewriter keeps it}"""
+    coverage = kpac_rewrite.inspect(binary.read_bytes(), Options(scope=scope), detail=True)
+    sites = coverage.sites[coverage.sites["kind"] == Kind.SIGN]
+    return {coverage.names[s["function"]].decode(): s["form"] != Form.SKIPPED for s in sites}
+
+
+def compare(library, scope, level="2", by_plugin=False):
     found = Comparison(set(), set(), set())
     for number, unit in enumerate(_units(library)):
-        plain = _build(library, unit, ".so", f"-O{level}", "-g", "-shared", "-fno-stack-protector")
-        coverage = kpac_rewrite.inspect(plain.read_bytes(), Options(scope=scope), detail=True)
-        for site in coverage.sites[coverage.sites["kind"] == Kind.SIGN]:
-            function = coverage.names[site["function"]].decode(), number
-            found.signed.add(function)
-            if site["form"] != Form.SKIPPED:
-                found.kept.add(function)
+        flags = (f"-O{level}", "-g", "-shared", "-fno-stack-protector")
+        signers = _signers(_build(library, unit, ".so", *flags), Scope.ALL if by_plugin else scope)
+        kept = [name for name, is_kept in signers.items() if is_kept]
+        if by_plugin:
+            kept = _signers(_build(library, unit, ".so", *flags, *with_plugin(scope=scope)))
+        found.signed |= {(name, number) for name in signers}
+        found.kept |= {(name, number) for name in kept}
         if option := CANARY_OPTIONS.get(scope):
             assembly = _build(library, unit, ".s", f"-O{level}", "-S", option).read_text()
             found.canaries |= {(name, number) for name in _with_canaries(assembly)}

@@ -29,7 +29,7 @@ def hardened_tree(root, *flags):
 
 def tool_version():
     """Changes with the code that decides what hardening writes."""
-    return source_version(without=("vm", "verify"))
+    return source_version(without=("vm", "verify", "frontends"))
 
 
 @functools.cache

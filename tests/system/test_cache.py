@@ -10,7 +10,8 @@ pytestmark = pytest.mark.guest
 @pytest.fixture(scope="module")
 def costs():
     anywhere = ("lean, runs anywhere", "saving, runs anywhere")
-    return request_costs(["lean", "saving", "added", "added in a frame", *anywhere])
+    loaded = ("lean, by libkpac", "saving, by libkpac")
+    return request_costs(["lean", "saving", "added", "added in a frame", *anywhere, *loaded])
 
 
 def test_a_hit_takes_at_most_14_instructions_and_a_miss_160_without_a_trap(costs):
@@ -23,6 +24,11 @@ def test_a_hit_takes_at_most_14_instructions_and_a_miss_160_without_a_trap(costs
 @pytest.mark.parametrize("stub", ["lean", "saving"])
 def test_running_anywhere_adds_one_to_a_hit(costs, stub):
     assert costs[f"{stub}, runs anywhere"].first_place == costs[stub].first_place + 1
+
+
+@pytest.mark.parametrize("stub", ["lean", "saving"])
+def test_libkpacs_stubs_cost_the_same(costs, stub):
+    assert costs[f"{stub}, by libkpac"][:2] == costs[stub][:2]
 
 
 @pytest.mark.parametrize("stub", ["added", "added in a frame"])

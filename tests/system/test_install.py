@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from kpac_rewrite.vm.host import CROSS_GCC
 from kpac_rewrite.vm.patch import full_patch
 from tests.support.guest import SIGILL_STATUS
 from tests.support.tools import REPOSITORY, cross_compile, run_tool
@@ -48,3 +49,10 @@ def test_an_installed_copy_hardens_and_runs(clone, tmp_path, origin):
     assert installed("verify", "hardened", "--original", "victim")[0] == 0
     assert installed("run", "--", "./hardened", "attack") == (SIGILL_STATUS, b"hello\n")
     assert installed("kernel", "patch") == (0, full_patch())
+
+    for part, name in [("libkpac", "libkpac.so"), ("gcc-plugin", "kpac.so"), ("header", "scope.h")]:
+        assert installed("build", part, "-o", name) == (0, b"")
+    flags = (f"-fplugin={tmp_path}/kpac.so", "-include", tmp_path / "scope.h", "-O2")
+    run_tool(CROSS_GCC, *flags, REPOSITORY / "examples/demo/victim.c", "-o", tmp_path / "chosen")
+    preloaded = ("--env", "LD_PRELOAD=./libkpac.so", "--", "./chosen", "attack")
+    assert installed("run", *preloaded) == (SIGILL_STATUS, b"hello\n")

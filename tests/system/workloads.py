@@ -13,15 +13,15 @@ LONG = ("openssl", "git", "ripgrep", "gdb", "nginx", "cpython")
 WORKLOADS = (*QUICK, *LONG)
 
 
-def run_work(root, names, *, path=None, **machine):
+def run_work(root, names, *, path=None, env=None, shares=(), **machine):
     """Run each script in an empty directory. Programs in the directory `path`/NAME come first."""
     bytecode = cache_dir("pycache")  # The tree has none, and compiling it is slow in the guest.
-    env = {"PYTHONPYCACHEPREFIX": str(bytecode)}
+    env = {"PYTHONPYCACHEPREFIX": str(bytecode), **(env or {})}
     launch = 'mkdir /tmp/work-{0} && cd /tmp/work-{0} && exec bash -eu -o pipefail "$0"'
     if path:
         launch = f"PATH={path}/{{0}}:$PATH; {launch}"
     commands = {name: ["sh", "-c", launch.format(name), SCRIPTS / f"{name}.sh"] for name in names}
-    shares = [SCRIPTS, bytecode, *([path] if path else [])]
+    shares = [SCRIPTS, bytecode, *([path] if path else []), *shares]
     return run_batch(commands, root=root, shares=shares, env=env, timeout=3600, **machine)
 
 

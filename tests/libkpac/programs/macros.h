@@ -1,0 +1,37 @@
+/* Stands in for tests/verify/programs/macros.h: the same, with unwind rules that call all signed. */
+.macro function name
+	.globl	\name
+	.protected \name
+	.type	\name, %function
+\name:	.cfi_startproc
+	.set	has_signed, 0
+.endm
+
+.macro end name
+	.cfi_endproc
+	.size	\name, . - \name
+	.set	has_signed, 1
+.endm
+
+.macro paciasp
+	hint	#25
+	.if	!has_signed
+	.cfi_negate_ra_state
+	.endif
+	.set	has_signed, 1
+.endm
+
+.macro push
+	stp	x29, x30, [sp, #-16]!
+.endm
+
+.macro pop
+	ldp	x29, x30, [sp], #16
+.endm
+
+.macro leave
+	autiasp
+	ret
+.endm
+
+	.section .note.GNU-stack, "", %progbits
