@@ -335,6 +335,21 @@ void switch_signing_on()
 		chosen = "pac-ret+bti";
 }
 
+// Conda moves a compiler after its build, and changes the paths in its headers alone.
+std::string identity(const plugin_gcc_version &version)
+{
+	std::string text = std::string(version.basever) + version.datestamp + version.revision;
+
+	for (const char *at = version.configuration_arguments; *at; at += *at == ' ') {
+		std::string word(at, strcspn(at, " "));
+
+		if (word.find('/') == word.npos)
+			text += word;
+		at += word.size();
+	}
+	return text;
+}
+
 } // namespace
 
 int plugin_init(plugin_name_args *plugin, plugin_gcc_version *version)
@@ -342,7 +357,7 @@ int plugin_init(plugin_name_args *plugin, plugin_gcc_version *version)
 	static plugin_info info = { "1", "scope=nil|char|array|strong|all, leaf[=y|n], dump[=FILE]" };
 	const char *name = plugin->base_name;
 
-	if (!plugin_default_version_check(version, &gcc_version)) {
+	if (identity(*version) != identity(gcc_version)) {
 		error("%qs was built for another GCC; run %<kpac-rewrite build gcc-plugin%> with "
 		      "%<--compiler%>", plugin->full_name);
 		return 1;

@@ -6,8 +6,9 @@ from kpac_rewrite.vm.host import CROSS_GCC
 from tests.cli.helpers import kpac, make_tree, report
 from tests.plugin.helpers import CHOSEN, KINDS, SHARED, gcc
 from tests.support import debian
-from tests.support.frontends import libkpac
+from tests.support.frontends import libkpac, with_plugin
 from tests.support.guest import PAC_CPU, SIGILL_STATUS, run_batch
+from tests.support.tools import run_tool
 
 HIJACKED = 66
 GATES = ("--fail-under", "100", "--fail-under-functions", "100")
@@ -32,6 +33,13 @@ def test_a_wrong_compiler_is_named(tmp_path, compiler, said):
     flags = ("-o", tmp_path / "kpac.so", "--compiler", compiler.format(f"{tmp_path}/"))
     assert said in kpac("build", "gcc-plugin", *flags, status=3).stderr
     assert not (tmp_path / "kpac.so").exists()
+
+
+def test_another_gcc_refuses_it():
+    if run_tool("g++", "-dumpmachine") == run_tool(CROSS_GCC, "-dumpmachine"):
+        pytest.skip("the host's compiler is the board's")
+    with pytest.raises(RuntimeError, match="built for another GCC|cannot load plugin"):
+        run_tool("g++", *with_plugin(), "-fsyntax-only", "-x", "c", "/dev/null")
 
 
 @pytest.mark.parametrize(("scope", "kept"), [("nil", 0), ("char", 6), ("all", 13)])
