@@ -132,8 +132,11 @@ static inline struct lanes fold(struct lanes first, struct lanes second)
 			       vpaddq_u8(first.calls, second.calls) };
 }
 
-/* The scheduler would interleave the four steps of the loop, and then run out of registers. */
-__attribute__((flatten, optimize("no-schedule-insns")))
+#ifndef __clang__
+/* GCC's scheduler would interleave the four steps of the loop, and then run out of registers. */
+__attribute__((optimize("no-schedule-insns")))
+#endif
+__attribute__((flatten))
 void mark_words(struct marks *marks, const uint32_t *code, size_t words, uint8_t *maps)
 {
 	size_t size = map_size(words);

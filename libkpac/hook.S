@@ -43,7 +43,9 @@ loader_hook:
 	ldp	x29, x30, [sp]
 	add	sp, sp, #FRAME
 	.cfi_def_cfa_offset 0
-	.cfi_restore x19, x29, x30
+	.cfi_restore x19
+	.cfi_restore x29
+	.cfi_restore x30
 	ret
 	.cfi_endproc
 	.size	loader_hook, . - loader_hook

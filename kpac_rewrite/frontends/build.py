@@ -35,7 +35,7 @@ def build_libkpac(compiler: str) -> bytes:
         library = _compile(
             [*command, *_LIBKPAC_FLAGS, *includes, *exports, *sources, "-lgcc"],
             "libkpac",
-            "the compiler needs a C library's headers; run `apt install libc6-dev-arm64-cross`",
+            "it needs GCC or Clang, and a C library's headers, as in libc6-dev-arm64-cross",
         )
     Image(library)  # Which refuses a big-endian or 32-bit one.
     return library

@@ -20,7 +20,7 @@ from tests.support.tools import REPOSITORY, cross_compile, require, run_tool
 def test_it_needs_no_library_and_only_what_glibc_and_musl_both_have():
     assert "NEEDED" not in run_tool("readelf", "-d", libkpac())
     symbols = run_tool("aarch64-linux-gnu-nm", "-D", libkpac()).splitlines()
-    assert {line.split()[-1] for line in symbols if " U " in line} <= {"getauxval", "memset"}
+    assert {line.split()[-1] for line in symbols if " U " in line} == {"getauxval"}
     assert [line.split()[-1] for line in symbols if " T " in line] == ["_dl_find_object@GLIBC_2.35"]
 
 

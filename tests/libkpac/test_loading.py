@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from kpac_rewrite import harden_file
+from tests.cli.helpers import kpac
 from tests.kernel.boot import boot
 from tests.libkpac.helpers import PROGRAMS
 from tests.rewriter import kinds
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.guest
 HIJACKED = 66
 SOURCE = PROGRAMS / "host.c"
 ATTACKS = ("program", "library", "plugin", "constructor", "namespace", "reloaded")
+CLANG = "clang --target=aarch64-linux-gnu -Werror"
 ODD_NAME = "new\nline\x1b[2J"
 
 
@@ -39,6 +41,7 @@ def directory(tmp_path_factory):
     (top / "musl").mkdir()
     build_all(top / "musl", lambda output, *flags: kinds.with_musl(SOURCE, output, *flags))
     shutil.copy(kinds.musl_loader(), top / "musl/ld-musl")
+    kpac("build", "libkpac", "-o", top / "clang.so", "--compiler", CLANG)
     harden_file(top / "plugin.so", top / "hardened.so")
     shutil.copy(top / "plugin.so", top / ODD_NAME)
     threads = ("-DLIBRARY", "-DNAME=unused", "-DSTARTS_A_THREAD", "-Wl,-z,initfirst")
@@ -74,6 +77,7 @@ def results(directory):
         "table": host("calm", f"./{ODD_NAME}", statistics=1),
         "hardened": host("plugin", "./hardened.so", statistics=1),
         "based": host("plugin", "./based.so"),
+        "built by clang": host("plugin", "./plugin.so", preload="./clang.so"),
         "by the loader": [LOADER, "--preload", "./libkpac.so", "./host", "program"],
         "misspelt": host("program", mode="fast"),
         "late": host("late", "./libkpac.so", preload=""),
@@ -99,9 +103,9 @@ def test_it_is_stopped_with_musl_too(results, attack):
     assert (results["musl", attack].status, results["musl", attack].stderr) == (SIGILL_STATUS, b"")
 
 
-@pytest.mark.parametrize("way", ["based", "by the loader", "hardened"])
+@pytest.mark.parametrize("way", ["based", "built by clang", "by the loader", "hardened"])
 def test_other_ways_to_be_loaded(results, way):
-    assert results[way].status == SIGILL_STATUS, results[way]
+    assert (results[way].status, results[way].stats["auth_failures"]) == (SIGILL_STATUS, 1)
 
 
 @pytest.mark.parametrize("mode", [*MODES, "musl"])
