@@ -38,7 +38,7 @@ def test_a_wrong_compiler_is_named(tmp_path, compiler, said):
 def test_another_gcc_refuses_it():
     if run_tool("g++", "-dumpmachine") == run_tool(CROSS_GCC, "-dumpmachine"):
         pytest.skip("the host's compiler is the board's")
-    with pytest.raises(RuntimeError, match="built for another GCC|cannot load plugin"):
+    with pytest.raises(RuntimeError, match=r"built for another GCC|cannot load plugin"):
         run_tool("g++", *with_plugin(), "-fsyntax-only", "-x", "c", "/dev/null")
 
 
