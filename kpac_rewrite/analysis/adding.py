@@ -29,6 +29,7 @@ from .slots import Role, Slots, slot_distances
 from .state import Address, Number, State
 from .sweep import Sweep
 from .switches import frames_put_away, popped
+from .tails import ends_an_epilogue
 
 _ADD = 0x8B  # The top byte of the add with which compilers find a case.
 _LONGEST_TEMPLATE = 8  # Words, as in CPython's trampoline for perf.
@@ -186,7 +187,8 @@ class Adding:
             jumps, entered = graph.tail_calls  # A call that runs on into such code does return.
             for source, target in (calls, (jumps, self._position(entered))):
                 source = ints(source[meddles[self._regions.at(target)]])
-                yield source[self._saved[solver.at[source]]]
+                source = source[self._saved[solver.at[source]]]
+                yield source[~self._leave_by_a_tail(source)]
 
         # A cold part that only a jump table leads to has the SP of that jump, or takes it from x29.
         offsets = access(code.at(self._position(strays))).offset_of(X30)
@@ -201,6 +203,17 @@ class Adding:
         if any(popped(graph, node) is not None for node in switched.tolist()):
             nodes = ints(graph.node(frames_put_away(code)))
             yield nodes[self._saved[solver.at[nodes]]]
+
+    def _leave_by_a_tail(self, nodes: Ints) -> Bools:
+        """Which of them are a b after the reload, to code that only finishes the epilogue."""
+        code, solver, at = self._binary.code, self._solver, self._position(nodes)
+        state, words = solver.at[nodes], code.at(at)
+        has_reloaded = solver.each(lambda s: s.get(X30) is Address.OWN and bool(s.height))[state]
+        frame = solver.each(lambda s: -(s.height or 0), np.int64)[state]
+        target = at + decoder.signed_field(words, 0, 26)
+        found: Bools = has_reloaded & (decoder.flow(words) == decoder.JUMP)
+        found &= ends_an_epilogue(code, target, frame, self._distance[SP][state])
+        return found
 
 
 def _has_lost_sp(state: State) -> bool:

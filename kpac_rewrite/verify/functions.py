@@ -45,6 +45,10 @@ class Functions:
 
         self.heads = self._heads(flow)
         """Code that nothing before it runs or branches into, such as the cases of a switch."""
+        branches = flow.at[(flow.words >> 26 & 7 == 0b101) & ~asm.is_system(flow.words)]
+        ends = joined(branches, [0])[branches.searchsorted(self.called)]
+        self.straight = self.called[text.at(ends) == asm.RET]
+        """They cannot throw. LLVM's outliner calls such code even from a half-made frame."""
         self.landing_pads = distinct(frames.landing_pads)
         if np.any(frames.owner(saves) < 0):
             self._add_undeclared(flow, saves)

@@ -204,9 +204,11 @@ class Graph:
         jumps = np.flatnonzero((roles == Role.JUMP) | (roles == Role.TABLE_JUMP))
         in_plt = self._text.at(at[jumps] - 4) & 0xFFC003FF == _ADD_X16_X16
         in_plt &= words[jumps] >> 5 & 31 == 17
+        calls = np.flatnonzero(is_call)
+        callees = np.where(asm.is_bl(words[calls]), asm.targets(words[calls], at[calls]), NOWHERE)
         for code, nodes, places in (
             (0, jumps[~in_plt], functions.heads),
-            (1, np.flatnonzero(is_call), functions.landing_pads),
+            (1, calls[~member(functions.straight, callees)], functions.landing_pads),
         ):
             part = functions.part(at[nodes])
             has_places = member(distinct(functions.part(places)), part)

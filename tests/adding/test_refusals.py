@@ -18,7 +18,7 @@ SOURCE = Path(__file__).with_name("programs") / "refused.S"
 ADDS_NO_PAGES = 0x91400210  # add x16, x16, #0, lsl #12
 ADDING = Options(add_signing=True)
 VERDICTS = "slot_reader|no_reload|unknown_frame|shared_frame|unwind_mismatch|protected"
-NAMES = re.findall(rf"begin\t((?:{VERDICTS})_\w+)", SOURCE.read_text())
+NAMES = re.findall(rf"(?:begin|with_a_tail)\t((?:{VERDICTS})_\w+)", SOURCE.read_text())
 NAMES += [f"slot_reader_{name}" for name in re.findall(r"\treader\t(\w+)", SOURCE.read_text())]
 NAMES += [
     f"shared_frame_{name}" for name in re.findall(r"\twith_cold_part\t(\w+)", SOURCE.read_text())
@@ -90,6 +90,25 @@ def test_code_that_may_be_copied_is_left_alone(tmp_path):
     assert reasons(coverage, starts["caller"]) == {"protected"}
 
 
+def test_a_call_from_half_a_frame_does_not_lead_to_a_landing_pad(tmp_path):
+    """LLVM's outliner calls code that restores registers. At the pad, the frame is whole."""
+    source = tmp_path / "pad.s"
+    source.write_text("""
+        .global one; one: .cfi_startproc; .cfi_personality 0x1b, leaf; .cfi_lsda 0x1b, table
+        stp x29, x30, [sp, #-16]!; .cfi_def_cfa_offset 16; .cfi_offset x30, -8
+        sub sp, sp, #16; .cfi_def_cfa_offset 32
+        1: blr x1; 2: add sp, sp, #16; bl leaf; 3: ldp x29, x30, [sp], #16; ret
+        4: ldr x0, [sp, #8]; add sp, sp, #16; b 3b; .cfi_endproc
+        leaf: .cfi_startproc; mov x19, x0; ret; .cfi_endproc
+        .section .gcc_except_table, "a"
+        table: .byte 0xff, 0xff, 1, 4, 1b - one, 2b - 1b, 4b - one, 0
+    """)
+    data = cross_compile(source, tmp_path / "pad", "-nostdlib", "-static", "-eone").read_bytes()
+    hardened = harden(data, ADDING)
+    assert hardened.coverage.added == 2
+    assert not verify(bytes(hardened.data), data).problems
+
+
 @pytest.fixture(scope="module")
 def recklessly(original):
     """The file from a rewriter whose proof finds nothing wrong."""
@@ -106,7 +125,8 @@ def recklessly(original):
 
 @pytest.mark.parametrize("name", [n for n in NAMES if not re.match("protected|unwind|.*beside", n)])
 def test_verify_finds_what_the_proof_refuses(original, recklessly, name):
-    where = symbols(original)[name]
+    ranges = symbols(original)
+    where = [*ranges[name], *ranges.get(f"tail_of_{name}", ())]
     found = [each for each in verify(recklessly).problems if each.address in where]
     assert bool(found) == (name not in UNSEEN), found
 

@@ -182,6 +182,31 @@
 	ret
 	finish	tail
 
+/* LLVM's outliner shares the end of an epilogue. \first is its first instruction. */
+	.macro	with_a_tail name, size, first:vararg
+	begin	\name
+	sub	sp, sp, #32
+	stp	x29, x30, [sp, #16]
+	CFI(.cfi_def_cfa_offset 32; .cfi_offset x29, -16; .cfi_offset x30, -8)
+	str	xzr, [sp]
+	bl	one
+	ldp	x29, x30, [sp, #16]
+	b	tail_of_\name
+	finish	\name
+
+	begin	tail_of_\name
+	\first
+	add	sp, sp, #\size
+	tst	x1, #0xffff << 48
+	cset	w0, eq
+	ret
+	finish	tail_of_\name
+	.endm
+
+	with_a_tail	protected_jumps_to_a_tail, 32, ldr x1, [sp]
+	with_a_tail	protected_pops_in_a_tail, 16, ldr x1, [sp], #16
+	with_a_tail	shared_frame_is_read_by_a_tail, 32, ldr x1, [sp, #24]
+
 /* Its jump leads to a cold part with an epilogue. */
 	.macro	with_cold_part name, alloca
 	begin	shared_frame_\name
