@@ -7,7 +7,9 @@ which is about a quarter of the code; a dense one has every instruction of a few
 
 from __future__ import annotations
 
+import re
 from enum import IntEnum
+from itertools import takewhile
 
 import numpy as np
 
@@ -25,6 +27,7 @@ ENTERS = 128
 
 _TABLE_SUM_DISTANCE = 6
 _SKIP_PROBES = 0x540000AB  # b.lt .+20
+_MOV_X0_X30, _MOV_X30_X0 = 0xAA1E03E0, 0xAA0003FE
 _ADD_X16_X16 = 0x91000210 & 0xFFC003FF
 
 
@@ -110,7 +113,8 @@ class Graph:
         roles = self._roles(words, is_call)
         self.following = self._following(words, is_call).data
         self.target = self._targets(words, is_call, roles).data
-        words[is_call] = asm.BL
+        harmless = self._keep_x30_in_a_result(words) if is_dense else []
+        words[is_call], words[harmless] = asm.BL, asm.NOP
         roles[self.nodes(functions.entries[member(at, functions.entries)])] += ENTERS
         self.role, self.word = roles.data, words.data
 
@@ -141,6 +145,21 @@ class Graph:
         bounds = places.searchsorted(joined(functions.parts[part : part + 2], [1 << 62]))
         nodes: list[int] = self.nodes(places[bounds[0] : bounds[1]]).tolist()
         return nodes
+
+    def _keep_x30_in_a_result(self, words: Words) -> list[int]:
+        """The calls in `mov x1, x30; bl f; mov x30, x1`, where f is straight and never names x1."""
+        text, calls = self._text, np.flatnonzero(asm.is_bl(words))
+        at = self.at[calls]
+        register, callee = text.at(at - 4) & 1, asm.targets(words[calls], at)
+        fits = text.at(at - 4) == _MOV_X0_X30 | register
+        fits &= text.at(at + 4) == _MOV_X30_X0 | register << 16
+        fits &= member(self._functions.straight, callee)
+        found = []
+        for index in np.flatnonzero(fits).tolist():
+            body = takewhile(asm.RET.__ne__, map(int, text.words[callee[index] - text.base >> 2 :]))
+            if not any(re.search(rf"\b[xw]{register[index]}\b", str(asm.decode(w))) for w in body):
+                found.append(int(calls[index]))
+        return found
 
     def _roles(self, words: Words, is_call: Bools) -> np.ndarray:
         roles = np.full(len(words), Role.STEP, np.uint8)

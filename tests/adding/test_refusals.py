@@ -185,6 +185,11 @@ def test_verify_finds_a_wrong_store(s, wrong, text):
     assert text in texts(s)
 
 
+def test_verify_finds_a_callee_that_changes_the_kept_address(s):
+    s.put(s.one, "mov w1, #1")
+    assert "leaves the function without a check" in texts(s)
+
+
 def test_verify_finds_a_wrong_load(s):
     s.put(s.target(sites(s)[1]), "ldp x29, x30, [sp], #32")
     assert "does not begin with `ldp x29, x30, [sp], #0x10`" in texts(s)

@@ -207,6 +207,23 @@
 	with_a_tail	protected_pops_in_a_tail, 16, ldr x1, [sp], #16
 	with_a_tail	shared_frame_is_read_by_a_tail, 32, ldr x1, [sp, #24]
 
+/* Over a call of its own making, it keeps x30 in any register that the callee leaves alone. */
+	begin	protected_keeps_x30_in_x1
+	sub	sp, sp, #16
+	str	x30, [sp]
+	CFI(.cfi_def_cfa_offset 16; .cfi_offset x30, -16)
+	ldr	x30, [sp]
+	mov	x1, x30
+	bl	one
+	mov	x30, x1
+	b	tail_with_a_tail_call
+	finish	protected_keeps_x30_in_x1
+
+	begin	tail_with_a_tail_call
+	add	sp, sp, #16
+	b	one
+	finish	tail_with_a_tail_call
+
 /* Its jump leads to a cold part with an epilogue. */
 	.macro	with_cold_part name, alloca
 	begin	shared_frame_\name
