@@ -9,7 +9,7 @@ import numpy as np
 from ..aarch64 import opcodes
 from ..aarch64.arithmetic import VECTOR_LENGTH, ZERO
 from ..aarch64.decoder import SP, X30, mask
-from ..arrays import Bools, Bytes, Indices, Ints, Marks, Words, ints, joined, member, one_of
+from ..arrays import Bools, Bytes, Indices, Ints, Marks, Words, distinct, ints, joined, member, one_of
 from ..coverage import Reason
 from ..elf.symbols import STT_NOTYPE
 from ..timing import timed
@@ -134,7 +134,9 @@ def analyse(binary: Binary, adds_signing: bool = False) -> Facts:
         x30_live = signs & liveness.after(graph.node(position + windows.length), mask(X30))
         sp_borrowed = is_pac & liveness.after(nodes, SP_DISCARDED)
     with timed("spare"):
-        spare = Spare(code, regions, graph, liveness, swept.call_targets, entries.certain, nodes)
+        # Without a paciasp or a frame record, an entry is not certain even if it is declared.
+        starts = distinct(entries.certain, graph.node(regions.anchors) if adds_signing else ints())
+        spare = Spare(code, regions, graph, liveness, swept.call_targets, starts, nodes)
     with timed("paths"):
         forget_dead_addresses(graph, liveness)
         del liveness

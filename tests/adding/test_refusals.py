@@ -109,6 +109,21 @@ def test_a_call_from_half_a_frame_does_not_lead_to_a_landing_pad(tmp_path):
     assert not verify(bytes(hardened.data), data).problems
 
 
+@pytest.mark.parametrize(("register", "is_lean"), [("x15", True), ("x16", False)])
+def test_no_stub_is_lean_in_a_function_that_takes_x16(tmp_path, register, is_lean):
+    """It has no frame record, and only its FDE tells that it begins."""
+    source = tmp_path / "takes.s"
+    source.write_text(f"""
+        .global one; one: .cfi_startproc
+        str x30, [sp, #-16]!; .cfi_def_cfa_offset 16; .cfi_offset x30, -16
+        mov x0, {register}; blr x1; ldr x30, [sp], #16; ret; .cfi_endproc
+    """)
+    data = cross_compile(source, tmp_path / "takes", "-nostdlib", "-static", "-eone").read_bytes()
+    hardened = harden(data, ADDING)
+    assert (hardened.coverage.sites["reason"] == Reason.NONE).tolist() == [is_lean] * 2
+    assert not verify(bytes(hardened.data), data).problems
+
+
 @pytest.fixture(scope="module")
 def recklessly(original):
     """The file from a rewriter whose proof finds nothing wrong."""
