@@ -9,7 +9,19 @@ import numpy as np
 from ..aarch64 import opcodes
 from ..aarch64.arithmetic import VECTOR_LENGTH, ZERO
 from ..aarch64.decoder import SP, X30, mask
-from ..arrays import Bools, Bytes, Indices, Ints, Marks, Words, distinct, ints, joined, member, one_of
+from ..arrays import (
+    Bools,
+    Bytes,
+    Indices,
+    Ints,
+    Marks,
+    Words,
+    distinct,
+    ints,
+    joined,
+    member,
+    one_of,
+)
 from ..coverage import Reason
 from ..elf.symbols import STT_NOTYPE
 from ..timing import timed

@@ -171,6 +171,17 @@ def test_a_later_library_that_cannot_be_patched_runs_beside_the_rest(results):
     assert result.stderr.startswith(b"libkpac: ./plugin.so runs unprotected: it may not make")
 
 
+def test_ld_so_preload_reaches_a_set_gid_program_whose_caller_has_no_say(directory):
+    install = """cp libkpac.so host /tmp; chgrp 1 /tmp/host; chmod 2755 /tmp/host
+        mkdir -p /etc; echo /tmp/libkpac.so >/etc/ld.so.preload"""
+    commands = {
+        "install": install,
+        "attack": "KPAC_MODE=x KPAC_STATISTICS=1 exec /tmp/host program",
+    }
+    result = run_batch(commands, root=debian.shell_root(), cwd=directory)["attack"]
+    assert (result.status, result.stderr) == (SIGILL_STATUS, b"")
+
+
 def test_it_does_nothing_on_a_cpu_with_pac(directory):
     result = run(directory, {0: host("calm", "./plugin.so", statistics=1)}, cpu=PAC_CPU)[0]
     assert (result.status, result.stderr, result.stats["svc_ops"]) == (0, b"", 0)
