@@ -51,7 +51,7 @@ static inline struct header *header(void)
 	u64 value = header_register();
 
 	if (!(value >> KPAC_V2_BIT))
-		value &= KPAC_ADDRESS_MASK;
+		value &= ~(1UL << KPAC_SERVICE_BIT);	/* a window may lie above bit 48 */
 	return value % 4096 ? NULL : (struct header *)value;
 }
 
