@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +29,7 @@ INSTALLER_WRITES = dict.fromkeys(
     ("etc/machine-id", "etc/fstab", "etc/systemd/system/systemd-hwdb-update.service"), b""
 )
 VENV = ("python3-venv", "python3.13-venv", "python3-pip-whl", "python3-setuptools-whl")
+BUNDLE = "etc/ssl/certs/ca-certificates.crt"
 
 
 def test_every_step_of_the_page_is_run():
@@ -87,6 +89,8 @@ def test_a_unit_that_fails_is_reported(image):
 def test_the_page_takes_a_board_to_a_hardened_updating_system(tmp_path):
     newer = make_deb({"usr/bin/sed-next": program()}, version="99", name="sed")
     debs = {f"{name}.deb": debian.download_deb(name).read_bytes() for name in VENV}
+    # pip does not start without this file, which Debian's package takes minutes to put together.
+    debs["ca.deb"] = make_deb({BUNDLE: Path("/", BUNDLE).read_bytes()}, name="ca-certificates")
     source = board.make_repository(tmp_path / "mirror", debs | {"sed.deb": newer})
     installed = debian.installed_root(*SYSTEM, *board.PACKAGES)
     run_tool("cp", "--archive", installed, tmp_path / "root")
