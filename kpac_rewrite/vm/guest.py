@@ -25,6 +25,7 @@ LOST = 125
 MAX_SHARES = 24  # The virt machine has 32 virtio slots.
 
 _BOOT_SECONDS, _IMAGE_BOOT_SECONDS = 120.0, 900.0
+_INIT = "/kpac-init"
 _ENVIRONMENT = {
     "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "HOME": "/root",
@@ -84,11 +85,12 @@ def run(job: Job, machine: Machine, streams: Streams, *, forward_signals: bool =
         items = [*_system(booted, machine.append), *mounts, *_command(job, streams)]
         _write_initramfs(archive, items, booted)
         console.touch()
-        machine = replace(machine, append=f"{machine.append} rdinit=/kpac-init")
+        if booted:  # The user's rdinit= names the image's init, which ours starts.
+            machine = replace(machine, append=f"{machine.append} rdinit={_INIT}")
         boot_seconds = (job.timeout or _IMAGE_BOOT_SECONDS) if booted else _BOOT_SECONDS
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            arguments = qemu.boot_arguments(machine, kernel, archive, console)
+            arguments = qemu.boot_arguments(machine, kernel, archive, console, _INIT)
             arguments += qemu.device_arguments(theirs.fileno(), root, disk, shares)
             relay = Relay(ours, streams, boot_seconds, job.timeout)
             with qemu.running(arguments, messages, [theirs.fileno()]):
@@ -118,7 +120,7 @@ def _command(job: Job, streams: Streams) -> Iterator[str]:
 def _write_initramfs(path: Path, items: list[str], booted: image.Image | None) -> None:
     """The image's own goes last, where the kernel looks for a boot configuration."""
     files = {
-        "kpac-init": initramfs.init_program().read_bytes(),
+        _INIT[1:]: initramfs.init_program().read_bytes(),
         "kpac-job": b"".join(os.fsencode(item) + b"\0" for item in items),
     }
     with path.open("wb") as file:

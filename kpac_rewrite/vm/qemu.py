@@ -62,10 +62,12 @@ def check_image(kernel: Path) -> None:
         raise KpacError("not an arm64 kernel image", remedy, str(kernel))
 
 
-def boot_arguments(machine: Machine, kernel: Path, initramfs: Path, console: Path) -> list[str]:
+def boot_arguments(
+    machine: Machine, kernel: Path, initramfs: Path, console: Path, init: str = "/init"
+) -> list[str]:
     """A machine with no devices but a console, which ends when its kernel panics."""
     append = (
-        "console=ttyAMA0 loglevel=5 oops=panic panic=-1 "
+        f"console=ttyAMA0 loglevel=5 oops=panic panic=-1 rdinit={init} "
         f"kpac.service_cores={machine.service_cpus} {machine.append}"
     )
     return [
