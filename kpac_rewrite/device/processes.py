@@ -33,6 +33,7 @@ from .kernel import Kernel
 _CODE = re.compile(rb"(?m)^0*(\w+)-0*(\w+) ..x. \S+ (\S+) ([1-9]\d*) +(/.*?)( \(deleted\))?$")
 _WRITTEN = re.compile(rb"(?m)^0*(\w+)-\w+ ..x.*\n(?:(?!Anonymous:)\w+:.*\n)*Anonymous: +[1-9]")
 _RELAY = b"/kpac-init"  # What `run` adds to a guest, and deletes.
+_LIBKPAC = b"/libkpac"
 
 
 class Why(StrEnum):
@@ -78,10 +79,12 @@ def survey(kernel: Kernel, rules: Rules) -> Processes:
         except OSError as error:
             hidden += isinstance(error, PermissionError)  # Otherwise it has ended.
             continue
-        patched = _patched_at_load(proc) if b"/libkpac" in maps else set()
+        patched = _patched_at_load(proc) if _LIBKPAC in maps else set()
         for start, end, device, inode, path, deleted in _CODE.findall(maps):
             if (path == _RELAY and deleted) or rules.excluded([os.fsdecode(path).lstrip("/")]):
                 continue
+            if patched and path[path.rfind(b"/") :].startswith(_LIBKPAC):
+                continue  # It cannot patch itself, and runs only while objects are loaded.
             if verdicts.get((device, inode), Why.UNREADABLE) is Why.UNREADABLE:
                 mapping = proc / "map_files" / f"{start.decode()}-{end.decode()}"
                 verdicts[device, inode] = _judge_mapping(mapping, path, int(inode), kernel)
