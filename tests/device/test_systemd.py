@@ -90,7 +90,9 @@ def test_the_page_takes_a_board_to_a_hardened_updating_system(tmp_path):
     newer = make_deb({"usr/bin/sed-next": program()}, version="99", name="sed")
     debs = {f"{name}.deb": debian.download_deb(name).read_bytes() for name in VENV}
     # pip does not start without this file, which Debian's package takes minutes to put together.
-    debs["ca.deb"] = make_deb({BUNDLE: Path("/", BUNDLE).read_bytes()}, name="ca-certificates")
+    bundle = {folder: {"type": b"5", "mode": 0o755} for folder in ("etc/ssl", "etc/ssl/certs")}
+    bundle[BUNDLE] = Path("/", BUNDLE).read_bytes()
+    debs["ca.deb"] = make_deb(bundle, name="ca-certificates")
     source = board.make_repository(tmp_path / "mirror", debs | {"sed.deb": newer})
     installed = debian.installed_root(*SYSTEM, *board.PACKAGES)
     run_tool("cp", "--archive", installed, tmp_path / "root")
