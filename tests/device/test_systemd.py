@@ -97,6 +97,7 @@ def test_the_page_takes_a_board_to_a_hardened_updating_system(tmp_path):
     installed = debian.installed_root(*SYSTEM, *board.PACKAGES)
     run_tool("cp", "--archive", installed, tmp_path / "root")
     make_tree(tmp_path / "root", INSTALLER_WRITES | {"etc/apt/sources.list": source.encode()})
+    (tmp_path / "root/usr/local/bin").mkdir(parents=True)  # As base-files' script would.
     make_ext(tmp_path / "debian.img", tmp_path / "root", 900 * MIB)
     shutil.copytree(board.wheels(), tmp_path / "index")
     (tmp_path / "kpac-rewrite").symlink_to(REPOSITORY)
