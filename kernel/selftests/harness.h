@@ -43,13 +43,13 @@ _Noreturn void skip(const char *why);
 
 #define CHECK(condition) ((condition) ? (void)0 : fail_at(__FILE__, __LINE__, #condition))
 
-/* Run @statement in a child, and give its wait status. */
-#define IN_CHILD(statement)						\
+/* Run a statement in a child, and give its wait status. */
+#define IN_CHILD(...)							\
 ({									\
 	pid_t __child = fork();						\
 									\
 	if (!__child) {							\
-		statement;						\
+		__VA_ARGS__;						\
 		_exit(0);						\
 	}								\
 	wait_for(__child);						\

@@ -44,8 +44,8 @@ TEST(first_header_is_blank_and_read_only)
 	char *blank = untagged((struct header *)header_register());
 	struct range vdso = find_mapping("[vdso]");
 
-	if (!is_present()) {
-		CHECK(!blank);
+	if (!blank) {
+		CHECK(!is_present() && !read_text(SYSFS "bound_syscalls"));
 		return;
 	}
 	CHECK(blank + sizeof(zeroes) == vdso.start + vdso.size);

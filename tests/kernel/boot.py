@@ -40,7 +40,7 @@ def static_program(name):
     return path.read_bytes()
 
 
-def boot(files, commands, *, timeout=900, append="", **machine):
+def boot(files, commands, *, timeout=900, append="", qemu_arguments=(), **machine):
     """Run {key: argv} among {name: bytes}. Gives {key: Outcome} and the kernel's log.
 
     A word such as NAME=VALUE in `append` becomes an environment variable. A kernel warning or a
@@ -56,7 +56,7 @@ def boot(files, commands, *, timeout=900, append="", **machine):
         archive, console, messages = (Path(scratch, name) for name in ("cpio", "console", "qemu"))
         archive.write_bytes(initramfs.pack(files))
         console.touch()
-        arguments = qemu.boot_arguments(machine, kernel, archive, console)
+        arguments = [*qemu.boot_arguments(machine, kernel, archive, console), *qemu_arguments]
         with qemu.running(arguments, messages) as process, suppress(subprocess.TimeoutExpired):
             process.wait(timeout)
         text = console.read_text(errors="replace") + messages.read_text()

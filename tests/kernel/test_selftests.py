@@ -39,7 +39,7 @@ def test_case(case, small, big):
 
 
 def test_on_a_cpu_with_pac_the_kernel_shows_that_it_does_not_sign():
-    verdicts, text, _ = run_selftests("presence", cpu=PAC_CPU)
+    verdicts, text, _ = run_selftests("presence", "syscalls", cpu=PAC_CPU)
     assert set(verdicts.values()) == {"passed"}, text
 
 

@@ -8,6 +8,7 @@ kpac-y				:= arena.o backend.o budget.o cache_v1.o cache_v2.o compat.o \
 				   site.o sysfs.o table.o
 kpac-$(CONFIG_KPAC_QARMA)	+= qarma.o
 kpac-$(CONFIG_KPAC_RCSC)	+= kpacd.o mailbox.o shadow.o
+kpac-$(CONFIG_KPAC_SYSCALLS)	+= syscall.o
 
 # Most hooks could be lost in a port without any error from the compiler.
 PHONY += kpac-check-hooks

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * What follows a failed authentication: a report, a signal, and in the end the
- * death of all that share the key.
+ * What follows a failed authentication or system call: a report, a signal, and in
+ * the end the death of all that share the key.
  *
  * A server that forks a new worker for each one that dies lets an attacker try
  * every signature in turn. So failures are counted for each key. The count is
@@ -106,43 +106,58 @@ static unsigned long site_of(const struct pt_regs *regs, u16 imm)
 	return regs->pc;
 }
 
-static void report(const struct pt_regs *regs, u16 imm, u64 pointer, u64 modifier)
+/* How a report names the task and the place. */
+struct culprit {
+	bool logged;
+	char comm[TASK_COMM_LEN];
+	char *described;	/* for kfree() */
+	const char *site;
+	char bare[sizeof("0xffffffffffffffff")];
+};
+
+/* Returns false if nobody would read the report. */
+static bool identify(struct culprit *culprit, unsigned long site, bool traced)
 {
 	static DEFINE_RATELIMIT_STATE(rate, DEFAULT_RATELIMIT_INTERVAL, DEFAULT_RATELIMIT_BURST);
-	char comm[TASK_COMM_LEN], bare[sizeof("0xffffffffffffffff")];
-	bool logged = ___ratelimit(&rate, "kpac");
-	unsigned long site = site_of(regs, imm);
-	char *described;
 
-	if (!logged && !trace_kpac_auth_failure_enabled())
-		return;
+	culprit->logged = ___ratelimit(&rate, "kpac");
+	if (!culprit->logged && !traced)
+		return false;
 
-	described = kpac_describe_site(site);
-	snprintf(bare, sizeof(bare), "0x%lx", site);
-	trace_kpac_auth_failure(regs->pc, pointer, modifier, described ?: bare);
-
-	get_task_comm(comm, current);
-	if (logged)
-		pr_warn("%*pE[%d]: authentication failed at pc %llx: pointer %016llx, modifier %llx, site %s\n",
-			(int)strlen(comm), comm, task_pid_nr(current),
-			regs->pc, pointer, modifier, described ?: bare);
-	kfree(described);
+	get_task_comm(culprit->comm, current);
+	snprintf(culprit->bare, sizeof(culprit->bare), "0x%lx", site);
+	culprit->described = kpac_describe_site(site);
+	culprit->site = culprit->described ?: culprit->bare;
+	return true;
 }
 
-/* As with FEAT_FPAC the PC stays put, so a handler that returns fails again. */
-void kpac_reject(struct pt_regs *regs, u16 imm, u64 pointer, u64 modifier)
+#define log_failure(culprit, regs, what, details, ...)					\
+do {											\
+	if ((culprit).logged)								\
+		pr_warn("%*pE[%d]: " what " at pc %llx: " details ", site %s\n",	\
+			(int)strlen((culprit).comm), (culprit).comm, task_pid_nr(current), \
+			(regs)->pc, __VA_ARGS__, (culprit).site);			\
+} while (0)
+
+/*
+ * As with FEAT_FPAC the PC stays put, so a handler that returns fails again.
+ * Returns the failures under this key if they have reached the limit; else 0.
+ */
+static unsigned int begin_failure(struct pt_regs *regs)
 {
 	unsigned int limit = READ_ONCE(kpac_failure_limit);
 	unsigned int failures = limit ? count_failure() : 0;
 
 	regs->pc -= AARCH64_INSN_SIZE;
 	this_cpu_inc(kpac_stats[KPAC_AUTH_FAILURES]);
+	return failures >= limit ? failures : 0;
+}
 
-	/* This reads a file, which a task cannot do once it has been killed. */
-	report(regs, imm, pointer, modifier);
-
-	if (limit && failures >= limit)
-		kill_all_with_key(failures);
+/* The report comes first. It reads a file, which a task cannot do once it has been killed. */
+static void end_failure(struct pt_regs *regs, unsigned int too_many)
+{
+	if (too_many)
+		kill_all_with_key(too_many);
 
 	if (READ_ONCE(kpac_failure_signal) == SIGKILL) {
 		force_sig(SIGKILL);
@@ -154,3 +169,34 @@ void kpac_reject(struct pt_regs *regs, u16 imm, u64 pointer, u64 modifier)
 	current->thread.fault_code = 0;
 	force_sig_fault(SIGILL, ILL_ILLOPN, (void __user *)regs->pc);
 }
+
+void kpac_reject(struct pt_regs *regs, u16 imm, u64 pointer, u64 modifier)
+{
+	unsigned int too_many = begin_failure(regs);
+	struct culprit culprit;
+
+	if (identify(&culprit, site_of(regs, imm), trace_kpac_auth_failure_enabled())) {
+		trace_kpac_auth_failure(regs->pc, pointer, modifier, culprit.site);
+		log_failure(culprit, regs, "authentication failed",
+			    "pointer %016llx, modifier %llx", pointer, modifier);
+		kfree(culprit.described);
+	}
+	end_failure(regs, too_many);
+}
+
+#ifdef CONFIG_KPAC_SYSCALLS
+void kpac_reject_call(struct pt_regs *regs, const char *cause)
+{
+	unsigned int too_many = begin_failure(regs);
+	struct culprit culprit;
+
+	this_cpu_inc(kpac_stats[KPAC_SYSCALL_VIOLATIONS]);
+	if (identify(&culprit, regs->pc, trace_kpac_syscall_violation_enabled())) {
+		trace_kpac_syscall_violation(regs->pc, regs->regs[8], cause, culprit.site);
+		log_failure(culprit, regs, "system call violation",
+			    "%s, x8 %llx", cause, regs->regs[8]);
+		kfree(culprit.described);
+	}
+	end_failure(regs, too_many);
+}
+#endif

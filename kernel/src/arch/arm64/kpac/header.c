@@ -55,6 +55,12 @@ static void show_mailbox(struct kpac_mm *kmm, struct kpac_header *common)
 	WRITE_ONCE(common->mailbox, kpac_mailbox_address(window));
 }
 
+static void show_proof(struct kpac_header *header)
+{
+	if (IS_ENABLED(CONFIG_KPAC_SYSCALLS))
+		WRITE_ONCE(header->not_proof, ~current->thread.kpac.proof);
+}
+
 static void common_create(struct kpac_mm *kmm)
 {
 	struct kpac_header *header = (void *)get_zeroed_page(GFP_KPAC);
@@ -68,6 +74,7 @@ static void common_create(struct kpac_mm *kmm)
 	}
 
 	show_mailbox(kmm, header);
+	show_proof(header);
 	smp_store_release(&kmm->common, header);	/* see common_of() */
 }
 
@@ -148,6 +155,7 @@ bool kpac_header_provide(struct kpac_table *table)
 
 	table->has_header = true;
 	header = table->parts[KPAC_V1].pages[0];
+	show_proof(header);
 	if (common) {
 		WRITE_ONCE(header->sign, common->sign);
 		WRITE_ONCE(header->auth, common->auth);
@@ -156,6 +164,15 @@ bool kpac_header_provide(struct kpac_table *table)
 		       (common && READ_ONCE(common->mailbox))))
 		WRITE_ONCE(header->mailbox, kpac_mailbox_address(window));
 	return true;
+}
+
+/* The header of any table shows the proof, so only a thread with none can lack it. */
+void kpac_header_add_proof(void)
+{
+	struct kpac_mm *kmm = kpac_common_open();
+
+	if (kmm && !current->thread.kpac.table)
+		current->thread.kpac.header = kpac_common_header(kmm);
 }
 
 /* Give the current thread a header that names the mailbox in @window. */

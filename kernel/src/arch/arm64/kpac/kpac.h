@@ -11,6 +11,8 @@
  *   mailbox.c	from another CPU (kpacd.c), through a page that each CPU has to
  *		itself (shadow.c).
  *
+ * syscall.c holds system calls to the numbers that their sites are bound to.
+ *
  * Lock order: mmap_lock, kpac_shadow.lock, kpac_client.lock.
  * The last two are taken under the scheduler's and the page-table locks.
  */
@@ -38,12 +40,14 @@ struct kpac_header {
 	u64 mailbox;
 	u64 sign;
 	u64 auth;
+	u64 not_proof;
 };
 
 static_assert(offsetof(struct kpac_header, hash) == KPAC_HEADER_HASH);
 static_assert(offsetof(struct kpac_header, mailbox) == KPAC_HEADER_MAILBOX);
 static_assert(offsetof(struct kpac_header, sign) == KPAC_HEADER_SIGN);
 static_assert(offsetof(struct kpac_header, auth) == KPAC_HEADER_AUTH);
+static_assert(offsetof(struct kpac_header, not_proof) == KPAC_HEADER_PROOF);
 
 /* An entry of a version 2 table, or of a log. */
 struct kpac_pair {
@@ -95,6 +99,7 @@ enum kpac_stat {
 	KPAC_RCSC_OPS,
 	KPAC_RCSC_TIMEOUTS,
 	KPAC_AUTH_FAILURES,
+	KPAC_SYSCALL_VIOLATIONS,
 	KPAC_LIMIT_KILLS,
 	KPAC_CACHE_MISSES,
 	KPAC_CACHE_EVICTIONS,
@@ -157,6 +162,7 @@ bool kpac_v2_fill(struct kpac_pair *pair);
 /* failure.c */
 void kpac_failures_reset(void);
 void kpac_reject(struct pt_regs *regs, u16 imm, u64 pointer, u64 modifier);
+void kpac_reject_call(struct pt_regs *regs, const char *cause);
 
 /* site.c */
 char *kpac_describe_site(unsigned long site);
@@ -165,6 +171,7 @@ char *kpac_describe_site(unsigned long site);
 unsigned long kpac_common_header(const struct kpac_mm *kmm);
 void kpac_common_free(struct kpac_mm *kmm);
 void kpac_header_add_mailbox(unsigned long window);
+void kpac_header_add_proof(void);
 
 /* keypage.c */
 extern const struct vm_special_mapping kpac_key_mapping;
@@ -179,6 +186,15 @@ static inline unsigned long kpac_mailbox_address(unsigned long window)
 }
 
 extern const struct vm_special_mapping kpac_window_mapping;
+
+/* syscall.c */
+#ifdef CONFIG_KPAC_SYSCALLS
+void kpac_calls_exec(void);
+bool kpac_calls_request(struct pt_regs *regs);
+#else
+static inline void kpac_calls_exec(void) { }
+static inline bool kpac_calls_request(struct pt_regs *regs) { return false; }
+#endif
 
 #ifdef CONFIG_KPAC_RCSC
 

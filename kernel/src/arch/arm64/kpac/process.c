@@ -31,6 +31,7 @@ void kpac_thread_exec(void)
 
 	current->thread.kpac.has_asked = false;
 	kpac_failures_reset();
+	kpac_calls_exec();
 }
 
 static void forget_table(struct kpac_thread *thread)
@@ -50,6 +51,7 @@ void kpac_thread_clone(struct task_struct *child)
 	struct kpac_thread *thread = &child->thread.kpac;
 
 	forget_table(thread);
+	thread->overruled = false;
 	if (child->mm && child->mm != current->mm)
 		return;
 

@@ -128,13 +128,22 @@ static ssize_t backend_show(struct kobject *kobj, struct kobj_attribute *attr, c
 	return sysfs_emit(buf, "%s\n", KPAC_BACKEND);
 }
 
+static ssize_t bound_syscalls_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
+{
+	return sysfs_emit(buf, "1\n");
+}
+
 static struct kobj_attribute service_cores_attr __maybe_unused = __ATTR_RW(service_cores);
 static struct kobj_attribute abi_attr = __ATTR_RO(abi);
 static struct kobj_attribute backend_attr = __ATTR_RO(backend);
+static struct kobj_attribute bound_syscalls_attr __maybe_unused = __ATTR_RO(bound_syscalls);
 
 static struct attribute *top_attrs[] = {
 	&abi_attr.attr,
 	&backend_attr.attr,
+#ifdef CONFIG_KPAC_SYSCALLS
+	&bound_syscalls_attr.attr,
+#endif
 	&failure_signal_setting.attr.attr,
 	&failure_limit_setting.attr.attr,
 	&cache_table_kb_setting.attr.attr,
@@ -158,6 +167,7 @@ static struct kobj_attribute stats[KPAC_NR_STATS] = {
 	[KPAC_RCSC_OPS]		= KPAC_STAT(rcsc_ops),
 	[KPAC_RCSC_TIMEOUTS]	= KPAC_STAT(rcsc_timeouts),
 	[KPAC_AUTH_FAILURES]	= KPAC_STAT(auth_failures),
+	[KPAC_SYSCALL_VIOLATIONS] = KPAC_STAT(syscall_violations),
 	[KPAC_LIMIT_KILLS]	= KPAC_STAT(limit_kills),
 	[KPAC_CACHE_MISSES]	= KPAC_STAT(cache_misses),
 	[KPAC_CACHE_EVICTIONS]	= KPAC_STAT(cache_evictions),

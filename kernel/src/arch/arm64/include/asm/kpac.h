@@ -41,6 +41,10 @@ struct kpac_thread {
 	u16			slots[2];	/* in the arena, or 0; kept by fork */
 	bool			has_asked;	/* since exec */
 
+	/* syscall.c */
+	bool			overruled;	/* this call, by a tracer or seccomp */
+	u64			proof;		/* follows from the key */
+
 	/* failure.c. Both are kept by clone, and changed under task_lock(). */
 	unsigned int		failures;	/* under this key, in any process */
 	u64			key_id;		/* never used again */
@@ -49,6 +53,9 @@ struct kpac_thread {
 /* The low 16 bits of the syndrome are the immediate of the SVC. */
 static __always_inline bool esr_is_kpac(unsigned long esr)
 {
+	if (likely(!(esr & 0x800)))	/* One instruction, for nearly every system call. */
+		return false;
+	barrier();
 	return (u16)(esr - KPAC_SVC_SIGN) <= KPAC_SVC_AUTH_CACHED - KPAC_SVC_SIGN;
 }
 
@@ -60,7 +67,8 @@ static __always_inline bool esr_is_kpac(unsigned long esr)
 do {									\
 	unsigned long __header = (thread)->kpac.header;			\
 									\
-	if (unlikely(!__header) && !system_supports_address_auth())	\
+	if (unlikely(!__header) && (IS_ENABLED(CONFIG_KPAC_SYSCALLS) ||	\
+				    !system_supports_address_auth()))	\
 		__header = kpac_take_blank_header();			\
 	if (__header)							\
 		write_sysreg(__header, tpidrro_el0);			\
@@ -121,6 +129,29 @@ static inline int kpac_mm_fork(struct mm_struct *parent, struct mm_struct *mm)
 }
 
 #endif /* CONFIG_KPAC */
+
+#ifdef CONFIG_KPAC_SYSCALLS
+
+/*
+ * A word of a system call's registers that only SDEI's own frames use. It holds
+ * the syndrome, until a handler puts its address there. execve may zero it.
+ */
+#define kpac_svc_trail(regs)	(((struct pt_regs *)(regs))->sdei_ttbr1)
+
+#define kpac_note_svc(regs, esr)	({ kpac_svc_trail(regs) = (esr); (regs); })
+#define kpac_note_weak_handler(regs, self)	(kpac_svc_trail(regs) = (unsigned long)(self))
+
+/* One instruction less, for a function that the linker cannot replace. */
+#define kpac_note_handler(regs, self)					\
+	asm("adr %0, " #self : "=r"(kpac_svc_trail(regs)))
+
+#else /* CONFIG_KPAC_SYSCALLS */
+
+#define kpac_note_svc(regs, esr)		(regs)
+#define kpac_note_weak_handler(regs, self)	do { } while (0)
+#define kpac_note_handler(regs, self)		do { } while (0)
+
+#endif /* CONFIG_KPAC_SYSCALLS */
 
 #ifdef CONFIG_KPAC_RCSC
 

@@ -31,6 +31,7 @@
 #define KPAC_HEADER_MAILBOX	8
 #define KPAC_HEADER_SIGN	16	/* routines in the key page, or 0 */
 #define KPAC_HEADER_AUTH	24
+#define KPAC_HEADER_PROOF	32	/* its complement, or 0 */
 #define KPAC_HEADER_SETS	64
 
 /*
@@ -82,5 +83,31 @@
 /* Values of the status word. Zero means that no request is waiting. */
 #define KPAC_OP_SIGN		1
 #define KPAC_OP_AUTH		2
+
+/*
+ * Bound system calls. The immediate is KPAC_CALL_BASE, XORed with a row for each
+ * bit of the number, and with KPAC_CALL_UNPROVED if x16 is to get no proof. So its
+ * low bits are the number, and any two differ in four bits or more.
+ */
+#define KPAC_CALL_NUMBERS	512
+#define KPAC_CALL_BIT		0x8000	/* is set in each */
+#define KPAC_CALL_BASE		0xd000
+#define KPAC_CALL_ROWS		0x3201, 0x2602, 0x5404, 0x1608, 0x6410, 0x6220, 0x7040, 0x3480, 0x5300
+#define KPAC_CALL_UNPROVED	0x4e00
+
+/*
+ * Numbers that no system call will have, for sites that make any call, unless a
+ * caller has announced which:
+ *
+ * OPEN		x9 or x15 = number << 48 | ~x30 & KPAC_ADDRESS_MASK
+ * ANNOUNCED	x17 = KPAC_ANNOUNCEMENT_TAG << 48 | number
+ */
+#define KPAC_CALL_OPEN		400
+#define KPAC_CALL_ANNOUNCED	401
+#define KPAC_ANNOUNCEMENT_TAG	0x5ca1
+
+/* Modifiers that give KPAC_SVC_SIGN_RCSC another meaning. It then zeroes x16 and x17. */
+#define KPAC_CONFIRM		0xc3c3c3c3c3c3c3c3	/* that x16 is the proof */
+#define KPAC_STRICT		0x3c3c3c3c3c3c3c3c	/* refuse unbound calls from now on */
 
 #endif /* _UAPI__ASM_KPAC_ABI_H */
