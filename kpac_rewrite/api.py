@@ -83,10 +83,10 @@ def _examine(
     size = len(image.data)
     if stored := read_record(image):
         record, segment = stored
-        if must_match:
-            _check_as_strong(record, options)
         code, words = original_code(image, record, segment)
         binary = Binary(image, code)
+        if must_match:
+            _check_as_strong(record, options, binary.is_program)
         known = outline(binary)
     else:
         binary, known, record, edits = rewrite(image, options, path)
@@ -104,7 +104,7 @@ def _examine(
     return coverage, edits
 
 
-def _check_as_strong(record: Record, options: Options) -> None:
+def _check_as_strong(record: Record, options: Options, is_program: bool) -> None:
     """A hardened file is never rewritten, so refuse it if it is not what was asked for."""
     scopes = list(Scope)
     if record.mode != options.mode:
@@ -115,6 +115,10 @@ def _check_as_strong(record: Record, options: Options) -> None:
         how = "without --race-free"
     elif options.add_signing and not record.add_signing:
         how = "without --add-signing"
+    elif options.bind_syscalls and record.syscalls is None:
+        how = "without --bind-syscalls"
+    elif options.strict_syscalls and is_program and not record.strict_syscalls:
+        how = "without --strict-syscalls"
     elif scopes.index(record.scope) > scopes.index(options.scope):
         how = f"with scope {record.scope}, not {options.scope}"
     else:

@@ -299,7 +299,7 @@ class Coverage:
     sites: NDArray[np.void]
     """SITE records in address order."""
     functions: NDArray[np.void]
-    """FUNCTION records in address order: those that hold a site, are unsigned or left out."""
+    """FUNCTION records in address order: with a site or system call, unsigned or left out."""
     notices: tuple[Notice, ...]
     names: tuple[bytes, ...] | None = None
     """With ``detail``: each function's symbol, raw and untrusted; empty where it has none."""
@@ -315,6 +315,9 @@ class Coverage:
     """Stretches of code that store x30 and are no function of their own, such as a PLT header."""
     add_signing: bool = False
     on_stock_kernel: OnStockKernel = OnStockKernel.EXIT
+    syscalls: NDArray[np.void] | None = None
+    """With ``bind_syscalls``: SYSCALL records of syscalls.py, in address order."""
+    strict_syscalls: bool = False
 
     def count(self, form: Form) -> int:
         """How many signing and authenticating sites have this form. Data is not counted."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import capstone
 import numpy as np
 
-from .aarch64 import opcodes
+from .aarch64 import decoder, opcodes
 from .aarch64.decoder import X30
 from .analysis.binary import Binary
 from .analysis.facts import Facts, analyse
@@ -22,13 +22,19 @@ from .errors import KpacError
 from .names import printable, readable
 from .options import OnStockKernel, Options
 from .rewriter.forms.interface import Edit, apply_edits
+from .rewriter.forms.syscall import stub_size
 from .rewriter.record import Record, read_record
 from .rewriter.rewrite import rewrite
 from .rewriter.undo import original_code
 from .scope import debugfile, named
+from .syscalls import STORED, Check, listed, with_functions
 
 _WIDTH = 36
 _MAX_SHOWN = 20
+_CHECKS = {
+    Check.AFTER: ["  the next word moves to a stub, which first checks that the call was made"],
+    Check.MOVED: ["  it moves to a stub, which checks that the call was made"],
+}
 _CAPSTONE = capstone.Cs(capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
 
 
@@ -43,7 +49,7 @@ def explain(data: Buffer, wanted: str | int, options: Options, path: str | None)
         record, segment = stored
         code, edits = original_code(image, record, segment)
         binary = Binary(image, code)
-        facts = analyse(binary, record.add_signing)
+        facts = analyse(binary, record.add_signing, record.syscalls is not None)
     else:
         binary, facts, record, planned = rewrite(image, options, path)
         edits = planned.words if planned else []
@@ -54,6 +60,8 @@ def explain(data: Buffer, wanted: str | int, options: Options, path: str | None)
         raise KpacError(f"{len(groups):,} functions match", f"name at most {_MAX_SHOWN}")
     settings = f"mode {record.mode}, scope {record.scope}" + ", race-free" * record.race_free
     settings += ", signing added" * record.add_signing
+    settings += ", system calls bound" * (record.syscalls is not None)
+    settings += ", strict" * record.strict_syscalls
     settings += ", runs on a stock kernel" * (record.on_stock_kernel is OnStockKernel.RUN)
     yield f"{'Hardened' if stored else 'Not hardened; this is the plan'}: {settings}"
     regions = joined(*(np.flatnonzero(facts.groups.label == group) for group in groups))
@@ -76,6 +84,8 @@ class _View:
         self._code, self._facts, self._record, self._edits = binary.code, facts, record, edits
         self._names = [(name, address) for name, address in names if address]
         self._recorded = binary.code.position(ints(record.sites["address"]))
+        stored = np.zeros(0, STORED) if record.syscalls is None else record.syscalls
+        self._syscalls = list(listed(with_functions(stored, -1)))
 
     def find(self, wanted: str | int) -> Ints:
         code = self._code
@@ -86,12 +96,24 @@ class _View:
                 raise KpacError(f"defines no function {printable(wanted)}", remedy)
             return found
         if wanted in self._record.stubs or wanted in self._record.front:
-            raise KpacError(f"{wanted:#x} lies in a stub", "give an address in the function")
+            wanted = self._syscall_of_stub(wanted)
         found = code.positions_in(ints([min(wanted, MAX_ADDRESS) & ~3]))
         if not len(found):
             remedy = "give an address as the file has it, without the load address"
             raise KpacError(f"has no code at {wanted:#x}", remedy)
         return found
+
+    def _syscall_of_stub(self, address: int) -> int:
+        """The kernel logs the svc that it refuses, and that may stand in a stub."""
+        sites = [each for each in self._syscalls if each.check != Check.NONE]
+        at = self._code.position(ints([e.address + 4 * (e.check == Check.AFTER) for e in sites]))
+        words = apply_edits(self._code, self._edits, at)
+        starts = self._code.address(at + decoder.displacement(words, decoder.JUMP))
+        anywhere = self._record.on_stock_kernel is OnStockKernel.RUN
+        for site, start in zip(sites, starts.tolist(), strict=True):
+            if 0 <= address - start < stub_size(site, anywhere):
+                return site.address
+        raise KpacError(f"{address:#x} lies in a stub", "give an address in the function")
 
     def _named(self, wanted: str) -> Ints:
         """A name before a glob, since ``operator*`` is both."""
@@ -122,7 +144,9 @@ class _View:
         width = len(f"{start + 4 * len(positions):#x}")
         yield ""
         yield f"  {'':{width}}    {'before':{_WIDTH}}  after, where it differs"
-        is_site = member(self._recorded, positions)
+        calls = [each for each in self._syscalls if 0 <= each.address - start < 4 * (end - first)]
+        marks = distinct(self._recorded, code.position(ints([each.address for each in calls])))
+        is_site = member(marks, positions)
         for index, (old, new) in enumerate(zip(before.tolist(), after.tolist(), strict=True)):
             address, mark = start + 4 * index, " *"[int(is_site[index])]
             texts = f"{_text(old, address):{_WIDTH}}  {_text(new, address) * (new != old)}"
@@ -132,6 +156,11 @@ class _View:
         for site in sites.tolist():
             yield ""
             yield from self._site(site)
+        for call in calls:
+            yield ""
+            word = int(before[call.address - start >> 2])
+            yield f"{call.address:#x} {_text(word, call.address)}: {call.text}"
+            yield from _CHECKS.get(call.check, ())
         yield ""
         rows = self._record.sites[sites]
         if np.any(is_counted(rows["kind"], rows["reason"]) & (rows["kind"] != Kind.OTHER)):

@@ -48,12 +48,25 @@ class Options:
     """Also protect the functions that save their return address and never sign it."""
     on_stock_kernel: OnStockKernel = OnStockKernel.EXIT
     """RUN leaves signing to the CPU on such a kernel, and on any CPU that has PAC."""
+    bind_syscalls: bool = False
+    """Bind each system call to its number, and check that it was made."""
+    strict_syscalls: bool = False
+    """A program then refuses every system call that is not bound. Needs ``bind_syscalls``."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mode", Mode(self.mode))
         object.__setattr__(self, "scope", Scope(self.scope))
         object.__setattr__(self, "on_stock_kernel", OnStockKernel(self.on_stock_kernel))
+        if self.strict_syscalls and (self.runs_anywhere or not self.bind_syscalls):
+            raise ValueError("--strict-syscalls needs --bind-syscalls and --on-stock-kernel exit")
 
     @property
     def runs_anywhere(self) -> bool:
         return self.on_stock_kernel is OnStockKernel.RUN
+
+    @property
+    def kernel_option(self) -> str | None:
+        """The one without which the hardened programs do not start, if any."""
+        if self.runs_anywhere:
+            return None
+        return "CONFIG_KPAC_SYSCALLS" if self.bind_syscalls else "CONFIG_KPAC"

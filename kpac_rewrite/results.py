@@ -17,6 +17,7 @@ from . import scratch
 from .coverage import ADD_SIGNING, Coverage, Form, Notice, Reason, is_added, is_counted
 from .names import printable, readable
 from .options import Mode, OnStockKernel, Scope
+from .syscalls import SyscallCounts
 
 COLUMNS = ("call", "detour", "svc", "missed", "out_of_scope")
 """What can become of a signing or authenticating site. Each site is in exactly one column."""
@@ -54,7 +55,7 @@ class State(IntEnum):
     UNSIGNED = 1
     OUT_OF_SCOPE = 2
     PROTECTED = 3
-    NOT_COUNTED = 4  # It holds only strips, or data that looks like a site.
+    NOT_COUNTED = 4  # It holds only strips, system calls, or data that looks like a site.
 
 
 def columns(coverage: Coverage) -> NDArray[np.uint8]:
@@ -150,6 +151,7 @@ class Counts:
     """The parts of `detour` and of `protected_functions` to which signing was added."""
     left_out_functions: int = 0
     """The part of `out_of_scope_functions` that has no sites, by the GCC plugin's choice."""
+    syscalls: SyscallCounts = SyscallCounts()  # noqa: RUF009
 
     @classmethod
     def of(cls, coverage: Coverage) -> Counts:
@@ -176,10 +178,12 @@ class Counts:
             added=coverage.added,
             added_functions=int(functions_with_added_signing(coverage).sum()),
             left_out_functions=int(coverage.functions["left_out"].sum()),
+            syscalls=SyscallCounts.of(coverage.syscalls),
         )
 
     def __add__(self, other: Counts) -> Counts:
-        return Counts(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+        numbers = (getattr(self, f.name) + getattr(other, f.name) for f in fields(self)[:-1])
+        return replace(Counts(*numbers), syscalls=self.syscalls.plus(other.syscalls))
 
     @property
     def protected(self) -> int:
@@ -281,6 +285,8 @@ class FileResult:
     mode: Mode | None = None
     race_free: bool = False
     add_signing: bool = False
+    bind_syscalls: bool = False
+    strict_syscalls: bool = False
     on_stock_kernel: OnStockKernel = OnStockKernel.EXIT
     scope: Scope | None = None
     already_hardened: bool = False

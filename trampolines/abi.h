@@ -18,6 +18,7 @@
 #define KPAC_HEADER_MAILBOX	8
 #define KPAC_HEADER_SIGN	16
 #define KPAC_HEADER_AUTH	24
+#define KPAC_HEADER_PROOF	32
 
 /* The table below it. */
 #define KPAC_V2_BIT		63
@@ -38,3 +39,8 @@
 
 #define KPAC_OP_SIGN		1
 #define KPAC_OP_AUTH		2
+
+/* Bound system calls. */
+#define KPAC_ANNOUNCEMENT_TAG	0x5ca1
+#define KPAC_CONFIRM		0xc3c3c3c3c3c3c3c3	/* in x17, with KPAC_SVC_SIGN_RCSC */
+#define KPAC_STRICT		0x3c3c3c3c3c3c3c3c

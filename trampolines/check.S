@@ -13,15 +13,10 @@
 	close_frame
 	.endm
 
-/* A program's new entry point. The old one, "start", may lie at any distance from the adr. */
+/* A program's new entry point. */
 	template entry
 	.cfi_undefined x30
-	adr	x16, .
-	movz	x17, #:prel_g3:start + 4
-	movk	x17, #:prel_g2_nc:start + 8
-	movk	x17, #:prel_g1_nc:start + 12
-	movk	x17, #:prel_g0_nc:start + 16
-	add	x17, x16, x17
+	address_of_start
 	check_kernel
 	br	x17
 	end_template
@@ -33,17 +28,4 @@
 	b	back
 	end_template
 
-	template no_kernel
-	.cfi_undefined x30
-	mov	x0, #2
-	adr	x1, 1f
-	mov	x2, #2f - 1f
-	mov	x8, #NR_write
-	svc	#0
-0:	mov	x0, #126
-	mov	x8, #NR_exit_group
-	svc	#0
-	b	0b
-1:	.ascii	"kpac: this program was hardened by kpac-rewrite and needs a kernel with CONFIG_KPAC\n"
-2:	.balign	4
-	end_template
+	refusal	no_kernel, CONFIG_KPAC

@@ -4,7 +4,7 @@
  *
  * - No register and no flag changes, because with shrink-wrapping or -fipa-ra any can be live.
  *   What a stub uses it saves, and no instruction here sets the flags. Only the stubs in lean.S
- *   leave x16 and x17 changed, at sites where those are proved spare.
+ *   and syscall.S leave x16 and x17 changed, at sites where those are proved spare.
  * - Nothing lies below SP, where a signal would overwrite it.
  * - The unwind rules are right at every instruction. They start from "x30, masked", and end as
  *   they start, so that one FDE can repeat them over a row of stubs.
@@ -16,7 +16,7 @@
  *
  * Each stub is a template in its own section, with a role and the mode that it serves, or none for
  * all modes. The rewriter fills in its relocations: the roles of other templates, and the holes
- * slot, frame, pages, back, trace, displaced and start.
+ * slot, frame, pages, back, trace, displaced, start, number and skip.
  */
 #include "abi.h"
 #include "anywhere.h"
@@ -190,6 +190,34 @@
 	cbz	x0, .Lpatched\@
 	b	no_kernel
 .Lpatched\@:
+	.endm
+
+/* To x17. A program's old entry point, "start", may lie at any distance. */
+	.macro	address_of_start
+	adr	x16, .
+	movz	x17, #:prel_g3:start + 4
+	movk	x17, #:prel_g2_nc:start + 8
+	movk	x17, #:prel_g1_nc:start + 12
+	movk	x17, #:prel_g0_nc:start + 16
+	add	x17, x16, x17
+	.endm
+
+/* Says that the kernel lacks \option, and exits. */
+	.macro	refusal role, option
+	template \role
+	.cfi_undefined x30
+	mov	x0, #2
+	adr	x1, 1f
+	mov	x2, #2f - 1f
+	mov	x8, #NR_write
+	svc	#0
+0:	mov	x0, #126
+	mov	x8, #NR_exit_group
+	svc	#0
+	b	0b
+1:	.ascii	"kpac: this program was hardened by kpac-rewrite and needs a kernel with \option\n"
+2:	.balign	4
+	end_template
 	.endm
 
 /*

@@ -23,6 +23,15 @@ class Binary:
         self.symbols = Symbols(image, self.dynamic)
         self.tables = read_tables(image)
 
+    @property
+    def has_entry(self) -> bool:
+        entry = self.image.header.e_entry
+        return entry > 0 and self.image.load_at(entry) is not None
+
+    @property
+    def is_program(self) -> bool:
+        return self.has_entry and self.dynamic.is_program
+
     @cached_property
     def _traits(self) -> Bools:
         known = {body: program.traits(body) for body in set(self.tables.instructions)}

@@ -33,6 +33,7 @@ from .effects import Add, Effect, Followed, Transfer
 from .evidence import Evidence
 from .graph import Graph
 from .liveness import SP_DISCARDED, Liveness
+from .origins import Origins
 from .paths import Entries, Paths, forget_dead_addresses
 from .regions import Regions
 from .signing import Groups, Proof
@@ -40,6 +41,7 @@ from .slots import Slots, mark_stores, transfers_of_x30
 from .spare import Spare
 from .state import Number, State
 from .sweep import Sweep, sweep
+from .syscalls import Syscalls, find_syscalls
 from .windows import Windows, find_windows
 
 
@@ -103,6 +105,9 @@ class Facts(Outline):
     """The targets of adr."""
     allocations: Ints
     """Where SP moves by an amount that only the running program knows."""
+    padded: tuple[Ints, Ints]
+    """The ranges of positions that have a landing pad."""
+    syscalls: Syscalls | None
 
 
 def outline(binary: Binary) -> Outline:
@@ -121,10 +126,10 @@ def _outline(binary: Binary, swept: Sweep) -> Outline:
     )
 
 
-def analyse(binary: Binary, adds_signing: bool = False) -> Facts:
+def analyse(binary: Binary, adds_signing: bool = False, binds_syscalls: bool = False) -> Facts:
     code = binary.code
     with timed("decode"):
-        swept = sweep(code, Followed())
+        swept = sweep(code, Followed(), keeps_svc=binds_syscalls)
         declared = _outline(binary, swept)
         regions = declared.regions
         add_detail(code, swept, regions)
@@ -132,6 +137,11 @@ def analyse(binary: Binary, adds_signing: bool = False) -> Facts:
         call_sites = read_call_sites(binary.image, binary.tables)
         graph = Graph(binary, swept, regions, call_sites)
         labels = _labels(binary, swept, regions, call_sites)
+        syscalls = None
+        if binds_syscalls:
+            origins = Origins(code, regions, swept, graph, _taken(binary, swept, call_sites))
+            syscalls = find_syscalls(binary, graph, origins)
+        calls = graph.node(syscalls.positions if syscalls else ints())
     with timed("windows"):
         nodes = np.union1d(graph.pac, transfers_of_x30(graph)) if adds_signing else graph.pac
         position = ints(graph.steps.position[nodes])
@@ -148,7 +158,7 @@ def analyse(binary: Binary, adds_signing: bool = False) -> Facts:
     with timed("spare"):
         # Without a paciasp or a frame record, an entry is not certain even if it is declared.
         starts = distinct(entries.certain, graph.node(regions.anchors) if adds_signing else ints())
-        spare = Spare(code, regions, graph, liveness, swept.call_targets, starts, nodes)
+        spare = Spare(code, regions, graph, liveness, swept.call_targets, starts, nodes, calls)
     with timed("paths"):
         forget_dead_addresses(graph, liveness)
         del liveness
@@ -174,9 +184,15 @@ def analyse(binary: Binary, adds_signing: bool = False) -> Facts:
             culprits = joined(proof.culprit, adding.culprit), joined(proof.how, adding.how)
     inner_jumps = joined(graph.decoded, graph.steps.position[paths.inner_jumps()])
     in_plt = member(ints(graph.steps.position[graph.plt]), position + 1)
+    has_spare = spare.at_sites(groups, inner_jumps)
+    if syscalls and len(calls):
+        judged = Evidence(binary, swept, regions, graph, paths, calls, syscalls.look_like_code)
+        syscalls.judge(origins, judged.doubt, spare.at_syscalls(groups, inner_jumps))
+        has_spare &= ~member(syscalls.needing_x17, position)
+    thrown = call_sites.pad != 0
     sites = Sites(
         *(position, word, regions.at(position), doubt, paths.solver.at[nodes], windows),
-        *(x30_live, sp_borrowed, in_plt, spare.at_sites(groups, inner_jumps)),
+        *(x30_live, sp_borrowed, in_plt, has_spare),
         added=~is_pac,
         frame=slots.frame if slots else np.zeros(len(nodes), np.int64),
         opening=np.where(signs, position, slots.opening if slots else -1),
@@ -195,6 +211,8 @@ def analyse(binary: Binary, adds_signing: bool = False) -> Facts:
         hidden_pads=regions.holding(regions.start[regions.of_fde[call_sites.unreadable]]),
         addressed=swept.addressed,
         allocations=_allocations(graph, paths),
+        padded=(code.position(call_sites.begin[thrown]), code.position(call_sites.end[thrown])),
+        syscalls=syscalls,
     )
 
 
@@ -211,6 +229,12 @@ def _labels(binary: Binary, swept: Sweep, regions: Regions, call_sites: CallSite
     )
     others = others.clip(0, len(code.words)).astype(np.int32)
     return Marks(len(code.words) + 1, np.concatenate([swept.branch_targets, others]))
+
+
+def _taken(binary: Binary, swept: Sweep, call_sites: CallSites) -> Ints:
+    exported = binary.symbols.exported
+    addresses = joined(call_sites.pad, exported, binary.dynamic.pointers)
+    return joined(swept.addressed, swept.literals, binary.code.positions_in(addresses))
 
 
 def _allocations(graph: Graph, paths: Paths) -> Ints:

@@ -71,6 +71,8 @@ class Graph:
         switch, case = read_tables(
             binary, regions, self.indirect, look_up(steps.position, branches), sweep.branch_targets
         )
+        self.cases = switch, case
+        """The position of each decoded jump, once for each position that it can lead to."""
         self.decoded = distinct(switch)
         self.undecoded = jumps[~member(self.decoded, self.indirect)]
         self._take_for(ints(self.node(self.decoded)), _CBZ | code.at(self.decoded) >> 5 & 31)

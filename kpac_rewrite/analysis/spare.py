@@ -50,8 +50,10 @@ class Spare:
         call_targets: Indices,
         entries: Ints,
         sites: Indices,
+        syscalls: Indices,
     ) -> None:
-        self._code, self._regions, self._graph, self._sites = code, regions, graph, sites
+        self._code, self._regions, self._graph = code, regions, graph
+        self._sites, self._syscalls = sites, syscalls
         direct, indirect = (graph.with_flow(flow) for flow in _CALLS)
         self._calls = self._holding(direct) | self._holding(indirect)
         self._reads = self._holding(graph.with_effect(lambda effect: effect.reads & SPARE != 0))
@@ -64,14 +66,27 @@ class Spare:
         at, (add, bits) = self._position(indirect[liveness.after(indirect, SPARE)]), _ADD_X0_X0
         self._private |= self._near(ints(at[code.at(at - 1) & bits != add]))
         self._pass_arguments(liveness, direct, callees)
-        self._live = liveness.before(sites, SPARE) | liveness.after(sites, SPARE)
+        self._live, self._live_at_syscalls = (
+            liveness.before(nodes, SPARE) | liveness.after(nodes, SPARE)
+            for nodes in (sites, syscalls)
+        )
 
     def at_sites(self, groups: Groups, inner_jumps: Ints) -> Bools:
-        """A jump within a function is taken to lead anywhere in it, even if its table was read."""
-        private = groups.any(self._private) | ~groups.any(self._calls)
-        private |= groups.any(self._reads) & groups.holding(inner_jumps)
+        private = self._is_private(groups, inner_jumps) | ~groups.any(self._calls)
         spare: Bools = ~self._live & ~private[self._region(self._sites)]
         return spare
+
+    def at_syscalls(self, groups: Groups, inner_jumps: Ints) -> Bools:
+        """A system call shows, as any other call does, that its function is no such helper."""
+        private = self._is_private(groups, inner_jumps)[self._region(self._syscalls)]
+        spare: Bools = ~self._live_at_syscalls & ~private
+        return spare
+
+    def _is_private(self, groups: Groups, inner_jumps: Ints) -> Bools:
+        """A jump within a function is taken to lead anywhere in it, even if its table was read."""
+        switches = groups.any(self._reads) & groups.holding(inner_jumps)
+        found: Bools = groups.any(self._private) | switches
+        return found
 
     def _position(self, nodes: Ints | Indices) -> Indices:
         return look_up(self._graph.steps.position, nodes)

@@ -53,7 +53,7 @@ def _sieve(followed: Followed) -> decoder.Sieve:
     return decoder.Sieve(followed.live, followed.written, also=opcodes.REGISTER_PAC)
 
 
-def sweep(code: Code, followed: Followed) -> Sweep:
+def sweep(code: Code, followed: Followed, keeps_svc: bool = False) -> Sweep:
     effects, sieve, end = Effects(), _sieve(followed), len(code.words)
     choice = effects.choice(followed)
     # Only the pages that get written take memory.
@@ -71,7 +71,8 @@ def sweep(code: Code, followed: Followed) -> Sweep:
         calls.add(target.compress(flows == decoder.CALL))
         addressed.append(target[flows == decoder.ADR])
         literals.append(target[flows == decoder.LITERAL])
-        kept = np.flatnonzero((numbers != 0) | (flows >= decoder.JUMP))
+        matters = (numbers != 0) | (flows >= decoder.JUMP)
+        kept = np.flatnonzero(matters | (words == opcodes.SYSTEM_CALL) if keeps_svc else matters)
         for column, values in ((position, here), (flow, flows), (effect, numbers)):
             column.add(values.take(kept))
     for column, last in ((position, end), (flow, decoder.INVALID), (effect, 0)):

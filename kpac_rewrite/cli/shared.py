@@ -90,9 +90,16 @@ def _globs(flag: str, text: str) -> Decorator:
     return click.option(flag, multiple=True, metavar="GLOB", help=f"{text} May be repeated.")
 
 
+def _options(**chosen: Any) -> Options:
+    try:
+        return Options(**chosen)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
 rewrite_options = _bundle(
     "options",
-    Options,
+    _options,
     mode=click.option(
         "--mode",
         type=click.Choice([mode.value for mode in Mode]),
@@ -112,6 +119,18 @@ rewrite_options = _bundle(
         is_flag=True,
         help="Also protect code that was built without PAC: each function that saves its return "
         "address and does not sign it, where that is proved safe.",
+    ),
+    bind_syscalls=click.option(
+        "--bind-syscalls",
+        is_flag=True,
+        help="Also let each system call be made only with its own number, and stop the program "
+        "if one is skipped.",
+    ),
+    strict_syscalls=click.option(
+        "--strict-syscalls",
+        is_flag=True,
+        help="With --bind-syscalls: a program refuses every system call that is not bound, so "
+        "all its libraries must be bound too.",
     ),
     on_stock_kernel=click.option(
         "--on-stock-kernel",

@@ -82,8 +82,8 @@ class Writing:
     threads: int
     hardening: str
     """The options and version, for formats that record them."""
-    needs_kernel: bool
-    """Its programs will not start on a stock kernel."""
+    kernel_option: str | None
+    """The one without which its programs will not start."""
     progress: Callable[[str, int, int], None]
     """As the runner's."""
     warn: Callable[[str], None]

@@ -122,10 +122,11 @@ def harden_elf(job: Job) -> Outcome:
 
 
 def _result(job: Job, coverage: Coverage) -> FileResult:
-    sites, detail = coverage.sites, job.settings.detail
+    sites, detail, counts = coverage.sites, job.settings.detail, Counts.of(coverage)
+    binds = counts.syscalls.bound or counts.syscalls.announcers or coverage.strict_syscalls
     if coverage.already_hardened:
         status = Status.HARDENED
-    elif (sites["form"] == Form.SKIPPED).all():
+    elif (sites["form"] == Form.SKIPPED).all() and not binds:
         status = Status.UNCHANGED
     else:
         status = Status.HARDENED if job.settings.write else Status.PLANNED
@@ -137,10 +138,12 @@ def _result(job: Job, coverage: Coverage) -> FileResult:
         mode=coverage.mode,
         race_free=coverage.race_free,
         add_signing=coverage.add_signing,
+        bind_syscalls=coverage.syscalls is not None,
+        strict_syscalls=coverage.strict_syscalls,
         on_stock_kernel=coverage.on_stock_kernel,
         scope=coverage.scope,
         already_hardened=coverage.already_hardened,
-        counts=Counts.of(coverage),
+        counts=counts,
         skipped=skipped_groups(coverage),
         notices=coverage.notices,
         matched_globs=coverage.matched_globs,

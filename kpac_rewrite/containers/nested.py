@@ -62,11 +62,13 @@ class Level:
             f"mode={options.mode} scope={options.scope} "
             f"race-free={'yes' if options.race_free else 'no'} "
             f"{'add-signing=yes ' * options.add_signing}"
+            f"{'bind-syscalls=yes ' * options.bind_syscalls}"
+            f"{'strict-syscalls=yes ' * options.strict_syscalls}"
             f"{'on-stock-kernel=run ' * options.runs_anywhere}version={__version__}"
         )
         threads, progress = self.runner.processes, self.runner.progress
-        level, needs_kernel = settings.compress_level, not options.runs_anywhere
-        return Writing(settings.epoch, level, threads, hardening, needs_kernel, progress, self.warn)
+        level, needs = settings.compress_level, options.kernel_option
+        return Writing(settings.epoch, level, threads, hardening, needs, progress, self.warn)
 
 
 def harden_members(

@@ -16,7 +16,9 @@ SYSFS = Path("/sys/kernel/kpac")
 
 # A priority below 8 is the kernel's own, which no program can write.
 _RECORD = re.compile(rb"[0-7],\d+,(\d+),[^;]*;kpac: (.*)")
-_FAILED_CHECK = re.compile(r"(.*)\[(\d+)\]: authentication failed at .*?, site (.*)")
+_FAILED_CHECK = re.compile(
+    r"(.*)\[(\d+)\]: (?:authentication failed|system call violation) at .*?, site (.*)"
+)
 
 
 @dataclass(frozen=True)

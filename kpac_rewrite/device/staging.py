@@ -41,11 +41,11 @@ def blocks(result: FileResult) -> bool:
     return result.status == Status.FAILED or (result.unopened and not result.containers)
 
 
-def kernel_refuses(results: Results) -> bool:
+def kernel_refuses(results: Results, option: str) -> bool:
     """Ask now what each package's preinst would, when others had already been unpacked."""
     hardened = (each for each in results.brief() if each.status == Status.HARDENED)
     if (first := next(hardened, None)) is None:
         return False
     environment = os.environ | {"DPKG_MAINTSCRIPT_PACKAGE": first.name.partition("!")[0]}
-    command = ["sh", "-c", preinst.CHECK.decode(), "preinst", "install"]
+    command = ["sh", "-c", preinst.check(option).decode(), "preinst", "install"]
     return subprocess.run(command, env=environment).returncode != 0

@@ -62,14 +62,18 @@ class Dynamic:
 
     def imports(self, name: bytes) -> bool:
         """Whether the PLT calls a function of this name."""
+        return len(self.import_slots(name)) > 0
+
+    def import_slots(self, name: bytes) -> Ints:
+        """The addresses from which the PLT loads such a function's."""
         if name + b"\0" not in self.strings or DT_SYMTAB not in self.tags:
-            return False
+            return ints()
         table = self.image.read_to_end(self.tags[DT_SYMTAB], "DT_SYMTAB")
         symbols = records(table, _SYM_NAME)
-        called = self.relocations[1]["r_sym"]
-        symbols = symbols[called[called < len(symbols)]]
-        offsets = symbols["st_name"][symbols["st_shndx"] == 0].tolist()
-        return any(self.strings[at : at + len(name) + 1] == name + b"\0" for at in offsets)
+        called = self.relocations[1][self.relocations[1]["r_sym"] < len(symbols)]
+        called = called[symbols["st_shndx"][called["r_sym"]] == 0]
+        pairs = zip(called["r_offset"], symbols["st_name"][called["r_sym"]].tolist(), strict=True)
+        return ints([slot for slot, at in pairs if string_at(self.strings, at) == name])
 
     @property
     def is_program(self) -> bool:

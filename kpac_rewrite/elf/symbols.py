@@ -49,14 +49,19 @@ class Symbols:
     def __init__(self, image: Image, dynamic: Dynamic) -> None:
         self._image = image
         self.tables: list[Table] = []
+        self.exported = ints()
+        """The values of the dynamic symbols."""
         for index in symbol_sections(image):
             section = image.sections[index]
             strings = image.sections[min(section.sh_link, len(image.sections) - 1)]
             self._add(image.contents(section), image.contents(strings))
+            if section.sh_type == SHT_DYNSYM:
+                self.exported = ints(self.tables[-1][0]["st_value"])
         if not image.sections and DT_SYMTAB in dynamic.tags:
             size = _dynamic_count(image, dynamic) * SYM.itemsize
             table = image.read(dynamic.tags[DT_SYMTAB], size, "DT_SYMTAB")
             self._add(table, memoryview(dynamic.strings))
+            self.exported = ints(self.tables[-1][0]["st_value"])
         self.value, self.size, info = map(self._column, ("st_value", "st_size", "st_info"))
         self.type = info & 15
         self.is_function = (self.type == STT_FUNC) | (self.type == STT_GNU_IFUNC)

@@ -22,6 +22,7 @@ from ..results import (
     functions_with_added_signing,
     label,
 )
+from ..syscalls import listed
 from .baseline import ANALYSIS, FORMAT, VERSION
 from .findings import findings
 
@@ -89,7 +90,7 @@ def figures(counts: Counts) -> dict[str, Any]:
             "percent_of_total": _percent(counts.protected_functions, counts.all_functions),
         },
         "size": {"original": counts.original_size, "hardened": counts.hardened_size},
-    }
+    } | ({"syscalls": counts.syscalls._asdict()} if any(counts.syscalls) else {})
 
 
 def file_record(result: FileResult) -> dict[str, Any]:
@@ -111,6 +112,8 @@ def file_record(result: FileResult) -> dict[str, Any]:
         "mode": result.mode,
         "race_free": result.race_free,
         "add_signing": result.add_signing,
+        "bind_syscalls": result.bind_syscalls,
+        "strict_syscalls": result.strict_syscalls,
         "on_stock_kernel": result.on_stock_kernel,
         "scope": result.scope,
         **figures(result.counts),
@@ -136,7 +139,23 @@ def _file_with_detail(result: FileResult) -> str:
     if coverage is None:
         return head
     skipped, functions = "".join(array(_skipped(coverage))), "".join(array(_functions(coverage)))
+    if coverage.syscalls is not None:
+        functions += ',\n"syscall_sites":' + "".join(array(_syscalls(coverage)))
     return f'{head[:-1]},\n"skipped_sites":{skipped},\n"by_function":{functions}}}'
+
+
+def _syscalls(coverage: Coverage) -> Iterator[str]:
+    for each in listed(coverage.syscalls):
+        yield dumps(
+            {
+                "address": hex(each.address),
+                "binding": label(each.binding),
+                "numbers": each.numbers,
+                "check": label(each.check),
+                "reason": label(each.why),
+                "function": function_symbol(coverage, each.function) or None,
+            }
+        )
 
 
 def _skipped(coverage: Coverage) -> Iterator[str]:

@@ -24,6 +24,7 @@ from ..results import (
     label,
     plural,
 )
+from ..syscalls import SyscallCounts, listed
 from .findings import Finding, Level, findings, urgency
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ def summary(results: Results, title: str) -> str:
             f"{totals.missed:,} missed, {totals.out_of_scope:,} out of scope",
             f"  forms      {totals.call:,} call, {totals.detour:,} detour, {totals.svc:,} svc",
             *_origins(totals),
+            *_syscalls(totals.syscalls),
             f"  size       {totals.original_size:,} -> {totals.hardened_size:,} bytes "
             f"({totals.growth})",
         ]
@@ -77,6 +79,19 @@ def _origins(totals: Counts) -> Iterator[str]:
         yield (
             f"  signing    added to {plural(totals.added_functions, 'function')}, "
             f"the compiler's in {totals.protected_functions - totals.added_functions:,}"
+        )
+
+
+def _syscalls(counts: SyscallCounts) -> Iterator[str]:
+    if counts.total or counts.announcers:
+        yield (
+            f"  syscalls   {counts.one:,} of {counts.total:,} bound to one number, "
+            f"{counts.few:,} to a few, {counts.callers:,} by callers, {counts.open:,} open, "
+            f"{counts.left_alone:,} left alone"
+        )
+        yield (
+            f"             {counts.unchecked:,} not checked for a skip; "
+            f"{plural(counts.announcers, 'caller')} with a known number"
         )
 
 
@@ -110,6 +125,7 @@ def render(results: Results, failures: Sequence[Failure]) -> Iterator[str]:
             yield f"\nFunctions of {each.name}{', as planned' * (each.status == Status.PLANNED)}\n"
             yield from _functions(each.coverage)
             yield from _section(f"Skipped sites of {each.name}", _skipped(each.coverage))
+            yield from _section(f"System calls of {each.name}", _syscall_sites(each.coverage))
 
 
 def reasons(results: Results, status: Status, unopened: bool = False) -> Iterator[str]:
@@ -136,7 +152,8 @@ def _headline(results: Results) -> str:
 def _settings(result: FileResult) -> str:
     race_free, added = ", race-free" * result.race_free, ", signing added" * result.add_signing
     anywhere = ", runs on a stock kernel" * (result.on_stock_kernel is OnStockKernel.RUN)
-    return f"mode {result.mode}{race_free}, scope {result.scope}{added}{anywhere}"
+    bound = ", system calls bound" * result.bind_syscalls
+    return f"mode {result.mode}{race_free}, scope {result.scope}{added}{bound}{anywhere}"
 
 
 def _left_out(results: Results) -> str:
@@ -217,6 +234,12 @@ def _skipped(coverage: Coverage) -> Iterator[str]:
     labels = {reason.value: label(reason) for reason in Reason}
     for address, reason, owner in sites[["address", "reason", "function"]].tolist():
         yield f"{address:#10x} {labels[reason]:18} {function_name(coverage, owner)}".rstrip()
+
+
+def _syscall_sites(coverage: Coverage) -> Iterator[str]:
+    for each in listed(coverage.syscalls):
+        name = function_name(coverage, each.function)
+        yield f"{each.address:#10x} {each.text}" + f", in {name}" * bool(name)
 
 
 def _section(title: str, lines: Iterable[str]) -> Iterator[str]:

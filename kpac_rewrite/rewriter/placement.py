@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..aarch64.opcodes import BRANCH_REACH
-from ..arrays import Bools, Ints
+from ..arrays import Bools, Ints, joined
 from ..coverage import Form, Reason
 from ..elf.dynamic import Dynamic
 from ..elf.image import PF_R, PF_W, PF_X, PHDR, PT_GNU_EH_FRAME, Image, Segment, align_up
@@ -148,14 +148,15 @@ class Placer:
         code, layout = self._binary.code, self._layout
         guards = most_guards(plan)
         size = _stub_size(plan) + _LATE_STUBS + guards * template(GUARD).size
-        before = size_bound(len(plan.form), guards) + layout.reserved
+        before = size_bound(len(plan.form), guards, len(plan.bindings.bound)) + layout.reserved
         choices: list[tuple[Island | None, range]] = [
             (island, range(island.start, island.start + size + _STUB_ALIGNMENT))
             for island in sorted(self._islands, key=lambda island: island.stop - island.start)
             if island.executable and island.place(size, _STUB_ALIGNMENT) is not None
         ]
         choices.append((None, range(layout.address, layout.address + before + size)))
-        addresses = code.address(plan.sites.position[plan.form != Form.SKIPPED])
+        patched = plan.sites.position[plan.form != Form.SKIPPED]
+        addresses = code.address(joined(patched, plan.bindings.with_stubs))
         island, block = max(choices, key=lambda choice: in_reach(addresses, choice[1]).sum())
         return _reaching(plan, block), island
 
@@ -210,7 +211,9 @@ class Placer:
 
 
 def _reaching(plan: Plan, block: range) -> Plan:
-    return add_guards(bring_in_reach(plan, block), block)
+    address = plan.subject.binary.code.address
+    bindings = plan.bindings.within(lambda positions: in_reach(address(positions), block))
+    return add_guards(bring_in_reach(replace(plan, bindings=bindings), block), block)
 
 
 def _stub_size(plan: Plan) -> int:

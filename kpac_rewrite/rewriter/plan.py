@@ -13,6 +13,7 @@ from ..analysis.facts import Facts, Sites
 from ..arrays import Bools, Bytes, Ints, ints
 from ..coverage import Form, Kind, Reason
 from ..options import Options
+from .bindings import Bindings
 from .selection import Selection
 
 NO_HOP = -1
@@ -56,6 +57,7 @@ class Plan:
     """For a check: the position that the log and a backtrace show if it fails."""
     shares_returns: bool = False
     """For want of room, one stub serves "autiasp; ret" in all functions, and names none."""
+    bindings: Bindings = field(default_factory=Bindings)
 
     @property
     def sites(self) -> Sites:
@@ -64,6 +66,11 @@ class Plan:
     @property
     def kind(self) -> Bytes:
         return self.subject.selection.kind
+
+    @property
+    def is_strict(self) -> bool:
+        """A program's entry point makes its process refuse unbound system calls."""
+        return self.subject.options.strict_syscalls and self.subject.binary.is_program
 
     @cached_property
     def requests(self) -> Bools:

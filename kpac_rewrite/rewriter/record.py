@@ -21,6 +21,7 @@ from ..coverage import SITE, Form, Kind, Notice, Reason
 from ..elf.image import MAX_ADDRESS, Image
 from ..errors import KpacError, MalformedError
 from ..options import Mode, OnStockKernel, Scope
+from ..syscalls import STORED, Binding, Check, Why
 
 MAGIC = b"\x7fKPAC\r\n\0"
 VERSION = 2
@@ -34,6 +35,8 @@ _TYPE = np.dtype(
     [("word", "<u4"), ("kind", "u1"), ("form", "u1"), ("reason", "u1"), ("window", "u1")]
 )
 _TAGS = (b"HEAD", b"TYPE", b"SITE", b"GUAR")
+_SYSCALLS, _SYSCALLS_HEAD = b"SYSC", struct.Struct("<HH")
+_STRICT, _MOST_NUMBERS = 1, 4
 _FORMAT_1 = struct.Struct("<10xBBIIIQQQQII")
 _FORMAT_1_WORDS = (opcodes.PACIASP, opcodes.AUTIASP, opcodes.XPACLRI, 0)  # By Kind.
 _MODES = (Mode.SVC, Mode.RCSC, Mode.CACHED)
@@ -60,6 +63,9 @@ class Record:
     """SITE records, whose function is not stored."""
     words: Words
     """What stood at each site. Format 1 does not tell for kind OTHER, and gives zero."""
+    syscalls: NDArray[np.void] | None = None
+    """With --bind-syscalls: STORED rows in address order."""
+    strict_syscalls: bool = False
 
     @cached_property
     def _site_chunks(self) -> tuple[bytes, bytes]:
@@ -89,15 +95,19 @@ class Record:
             *(self.original_size, self.original_entry, self.stubs.start, len(self.stubs)),
         )
         head += _FRONT.pack(self.front.start, len(self.front)) * bool(self.front)
-        chunks = zip(_TAGS, (head, *self._site_chunks, self.guards.tobytes()), strict=True)
+        chunks = list(zip(_TAGS, (head, *self._site_chunks, self.guards.tobytes()), strict=True))
+        if self.syscalls is not None:
+            start = _SYSCALLS_HEAD.pack(STORED.itemsize, _STRICT * self.strict_syscalls)
+            chunks.append((_SYSCALLS, start + self.syscalls.tobytes()))
         body = b"".join(_CHUNK.pack(tag, len(payload)) + payload for tag, payload in chunks)
         return _START.pack(MAGIC, VERSION, _START.size + len(body)) + body
 
 
-def size_bound(sites: int, guards: int) -> int:
+def size_bound(sites: int, guards: int, syscalls: int) -> int:
     """At least the size of a record, however many types of site it has."""
     fixed = _START.size + len(_TAGS) * _CHUNK.size + _HEAD.size + _FRONT.size + 4
     types = _TYPE.itemsize * min(sites, 1 << 16)
+    fixed += _CHUNK.size + _SYSCALLS_HEAD.size + _MOST_NUMBERS * STORED.itemsize * syscalls
     return fixed + types + GUARD.itemsize * guards + _MAX_SITE_SIZE * (sites + 1)
 
 
@@ -130,7 +140,7 @@ def unpack(data: memoryview) -> Record:
         raise damaged()
     chunks = dict(_chunks(data[_START.size : size]))
     for tag in chunks:
-        if tag not in _TAGS and tag[:1].isupper():
+        if tag not in (*_TAGS, _SYSCALLS) and tag[:1].isupper():
             raise _newer(f"with a {tag.decode()} chunk in its record")
     if not set(_TAGS) <= set(chunks):
         raise damaged()
@@ -148,7 +158,25 @@ def unpack(data: memoryview) -> Record:
     front = head[_HEAD.size :][: _FRONT.size] if fields[2] & _HAS_FRONT else bytes(_FRONT.size)
     if len(front) < _FRONT.size:
         raise damaged()
-    return _record((*fields, *_FRONT.unpack(front)), guards, distance, rows[number])
+    record = _record((*fields, *_FRONT.unpack(front)), guards, distance, rows[number])
+    if _SYSCALLS in chunks:
+        record.syscalls, record.strict_syscalls = _syscalls(chunks[_SYSCALLS])
+    return record
+
+
+def _syscalls(chunk: memoryview) -> tuple[NDArray[np.void], bool]:
+    if len(chunk) < _SYSCALLS_HEAD.size:
+        raise damaged()
+    (width, flags), table = _SYSCALLS_HEAD.unpack_from(chunk), chunk[_SYSCALLS_HEAD.size :]
+    if width < STORED.itemsize or len(table) % width:
+        raise damaged()
+    rows = np.ndarray(len(table) // width, STORED, table, strides=(width,)).copy()
+    columns = (("binding", Binding), ("check", Check), ("why", Why))
+    if flags > _STRICT or not all(one_of(rows[name], known).all() for name, known in columns):
+        raise _newer("with a binding of system calls that this release does not know")
+    if np.any((rows["address"] >= MAX_ADDRESS) | (rows["address"] & 3 != 0)):
+        raise damaged()
+    return rows, bool(flags)
 
 
 def _chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from ..unwind.displaced import Saved
 from ..unwind.encoding import unsupported
 from . import forms
 from .added_rules import fit_added
+from .bindings import bind
 from .edits import Edits
 from .placement import Placer, many_are_stranded, place
 from .plan import Plan, Subject
@@ -45,7 +47,7 @@ class Rewrite(NamedTuple):
 def rewrite(image: Image, options: Options, path: str | None) -> Rewrite:
     with timed("read"):
         binary = Binary(image, Code(image))
-    facts = analyse(binary, options.add_signing)
+    facts = analyse(binary, options.add_signing, options.bind_syscalls)
     return _rewrite(binary, facts, options, path, np.zeros(len(facts.regions), bool))
 
 
@@ -58,11 +60,15 @@ def _rewrite(
     with timed("plan"):
         plan, saved = fit_added(forms.choose(subject))
         plan, framed = fit_to_rules(plan)
-    if not _has_sites(plan) and np.all(plan.form == Form.SKIPPED):
+        plan = replace(plan, bindings=bind(binary, facts, subject.selection, options, path))
+    binds = plan.bindings.change_code or plan.is_strict
+    if not _has_sites(plan) and np.all(plan.form == Form.SKIPPED) and not binds:
         notices = {Notice.NO_SITES} if _was_built_without_pac(plan) else set()
         return Rewrite(binary, facts, _record(plan, notices), None)
 
-    rebuilds = bool(np.any(plan.requests | plan.needs_stub)) and len(binary.tables.start) > 0
+    rebuilds = (binds or bool(np.any(plan.requests | plan.needs_stub))) and len(
+        binary.tables.start
+    ) > 0
     if rebuilds:
         _check_tables_can_move(binary)
     with timed("place"):
@@ -164,4 +170,6 @@ def _record(plan: Plan, notices: set[Notice]) -> Record:
         guards=guards,
         sites=sites,
         words=plan.sites.word,
+        syscalls=plan.bindings.rows(binary) if options.bind_syscalls else None,
+        strict_syscalls=plan.is_strict,
     )

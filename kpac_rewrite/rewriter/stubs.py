@@ -6,7 +6,7 @@ import numpy as np
 
 from ..arrays import Words
 from ..stubs.block import Block, Home
-from .forms import EMITTERS, guard
+from .forms import EMITTERS, guard, syscall
 from .forms.interface import Addresses, Edit
 from .plan import Plan
 
@@ -25,7 +25,7 @@ class Stubs:
 
     def entry(self, home: Home) -> int:
         """The file's entry point."""
-        offsets = self._offsets[guard.ENTRY]
+        offsets = self._offsets[syscall.STRICT_ENTRY if self._plan.is_strict else guard.ENTRY]
         old = self._plan.subject.binary.image.header.e_entry
         return int(home.of(offsets)[0]) if len(offsets) else old
 

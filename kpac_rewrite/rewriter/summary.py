@@ -11,6 +11,7 @@ from ..analysis.prologues import first_saves, left_out_marks
 from ..analysis.windows import extent
 from ..arrays import Ints, distinct, ints, joined, spans
 from ..coverage import FUNCTION, Coverage, Excerpts, Kind, is_counted
+from ..syscalls import STORED, with_functions
 from .forms.interface import Edit, apply_edits
 from .record import Record
 
@@ -33,7 +34,9 @@ def summarise(
     stores = regions.holding(outline.saves) & ~regions.holding(position[signing])
     saves = outline.saves.compress(stores[regions.at(outline.saves)])
     unsigned = regions.holding(first_saves(binary, regions, saves))
-    listed = distinct(region, np.flatnonzero(unsigned))
+    stored_calls = np.zeros(0, STORED) if record.syscalls is None else record.syscalls
+    calling = regions.at(code.position(ints(stored_calls["address"])))
+    listed = distinct(region, np.flatnonzero(unsigned), calling)
     functions = np.zeros(len(listed), FUNCTION)
     functions["address"] = code.address(regions.start[listed])
     functions["size"] = 4 * (regions.end - regions.start)[listed]
@@ -41,6 +44,7 @@ def summarise(
     functions["unsigned"] = (unsigned & ~left_out)[listed]
     functions["left_out"] = (unsigned & left_out)[listed]
     sites["function"] = listed.searchsorted(region)
+    syscalls = with_functions(stored_calls, listed.searchsorted(calling))
 
     excerpts = None
     if edits is not None:
@@ -55,6 +59,8 @@ def summarise(
         unsignable=int(np.count_nonzero(stores & ~unsigned)),
         add_signing=record.add_signing,
         on_stock_kernel=record.on_stock_kernel,
+        syscalls=None if record.syscalls is None else syscalls,
+        strict_syscalls=record.strict_syscalls,
     )
 
 

@@ -10,6 +10,7 @@ from ..analysis.windows import extent
 from ..arrays import ints, joined, spans
 from ..coverage import Form, Kind, Reason
 from ..elf.image import Image
+from ..syscalls import STORED, Binding, Check
 from .forms.call import slide
 from .forms.interface import Edit
 from .record import Record, damaged
@@ -24,7 +25,8 @@ def original_code(image: Image, record: Record, segment: range) -> tuple[Code, l
     first, last = extent(position, signs, window)
     guards = code.position(record.guards["address"])
     hops = position[sites["reason"] == Reason.LENDS_HOP] + 1
-    changed = joined(spans(first[patched], window[patched] + 1), hops, guards)
+    calls, words = _syscalls(code, record)
+    changed = joined(spans(first[patched], window[patched] + 1), hops, guards, calls)
     if not code.holds(joined(first, last, changed)).all():
         raise damaged()
     if np.any(sites["kind"][patched] == Kind.OTHER):
@@ -35,4 +37,18 @@ def original_code(image: Image, record: Record, segment: range) -> tuple[Code, l
     code.words[position[patched]] = record.words[patched]
     code.words[hops] = opcodes.RET
     code.words[guards] = record.guards["word"]
+    code.words[calls] = words
     return code, [Edit(changed, hardened[changed])]
+
+
+def _syscalls(code: Code, record: Record) -> Edit:
+    """What stood where --bind-syscalls has changed a word."""
+    rows = np.zeros(0, STORED) if record.syscalls is None else record.syscalls
+    at, binding = code.position(ints(rows["address"])), rows["binding"]
+    svcs, calls, after = (
+        binding < Binding.NONE,
+        binding > Binding.NONE,
+        rows["check"] == Check.AFTER,
+    )
+    words = (np.full(svcs.sum(), opcodes.SYSTEM_CALL, np.uint32), rows["word"][calls | after])
+    return Edit(joined(at[svcs], (at + after)[calls | after]), np.concatenate(words))

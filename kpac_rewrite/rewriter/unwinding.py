@@ -19,6 +19,7 @@ from ..unwind import program
 from ..unwind.builder import Builder
 from ..unwind.displaced import Displaced, Saved, stub_program
 from ..unwind.masking import Masker, detour_rows, masking_cie
+from ..unwind.state import State
 from ..unwind.tables import Cie
 from .forms.interface import Demand
 from .plan import Plan
@@ -48,6 +49,10 @@ class NewTables:
             if demand and demand.displaces:
                 self._describe_added(run, demand, saved)
                 self._cuts.append(run.offset - 4)
+                continue
+            if demand and demand.mid_function is not None:
+                self._describe_syscalls(run, demand.mid_function)
+                self._cuts.append(run.offset)
                 continue
             if demand:
                 chosen = plan.own_stub[demand.sites]
@@ -134,7 +139,7 @@ class NewTables:
 
     def _describe(self, run: Run, framed: Framed) -> None:
         """``framed`` is by instance. The others share FDEs."""
-        size, rows = run.template.size, run.template.rows
+        size = run.template.size
         cie, own_rows = rules_at_entry(run.template)
         plain, repeated = self._index(cie), dict[int, bytes]()
         first = 0
@@ -146,12 +151,20 @@ class NewTables:
                     repeated[count] = program.encode(every, CODE_ALIGNMENT_FACTOR)
                 self._add(plain, run.offset + number * size, count * size, repeated[count])
             if stop in framed:
-                cie, state = framed[stop]
-                bare = STUB_CIE._replace(data_alignment_factor=cie.data_alignment_factor)
-                cie, rest = with_first_row(masking_cie(bare), detour_rows(bare, state, rows))
-                body = program.encode(rest, CODE_ALIGNMENT_FACTOR)
-                self._add(self._index(cie), run.offset + stop * size, size, body)
+                self._describe_framed(run, stop, *framed[stop])
             first = stop + 1
+
+    def _describe_framed(self, run: Run, instance: int, cie: Cie, state: State) -> None:
+        bare = STUB_CIE._replace(data_alignment_factor=cie.data_alignment_factor)
+        cie, rest = with_first_row(masking_cie(bare), detour_rows(bare, state, run.template.rows))
+        body, size = program.encode(rest, CODE_ALIGNMENT_FACTOR), run.template.size
+        self._add(self._index(cie), run.offset + instance * size, size, body)
+
+    def _describe_syscalls(self, run: Run, positions: Ints) -> None:
+        """A site with no FDE has a stub with none."""
+        for instance, position in enumerate(positions.tolist()):
+            if state := self._plan.bindings.states.get(position):
+                self._describe_framed(run, instance, *state)
 
     def _describe_added(self, run: Run, demand: Demand, saved: dict[int, Saved]) -> None:
         """Without an FDE nothing is known of a function's registers, so its stubs get none."""

@@ -10,14 +10,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import distinct
+from ..arrays import Ints, distinct, ints
 from ..coverage import Kind
 from ..errors import KpacError
+from ..syscalls import Binding, Check, Syscall
 from . import constants, disassembly, flow, layout, reasons, signing, spare, unwinding
 from .binary import Binary
+from .bindings import Bindings
 from .flow import Flow
 from .frames import Frames, erased_table
 from .functions import Functions
+from .numbers import Numbers
 from .original import Comparison
 from .patches import Patches
 from .problems import Damage, Problem, Problems
@@ -73,26 +76,37 @@ def _check_plain(binary: Binary, original: Binary | None, problems: Problems) ->
             problems.add(address, f"not hardened: this is the first of {len(candidates)} sites")
 
 
+def _changing_x17(calls: list[Syscall]) -> Ints:
+    has_stub = (e for e in calls if e.check != Check.NONE or e.binding == Binding.ANNOUNCES)
+    return ints([each.address for each in has_stub])
+
+
 def _check_hardened(
     binary: Binary, record: Record, original: Binary | None, problems: Problems
 ) -> None:
     sites, new = record.sites, record.segment
     layout.check(binary, record, problems)
     frames = Frames(binary)
-    if frames.fdes and sites.protected.any():
+    if frames.fdes and (sites.protected.any() or record.syscalls):
         unwinding.check_index(frames, problems)
     appended = range(new.address, new.address + new.size)
     text = Text(binary, (appended, *record.stubs, frames.section, frames.header))
     patches = Patches(binary, record, text, frames, problems)
     patches.check()
+    bindings = Bindings(record, text, frames, patches.block, problems)
+    bindings.check(binary.entry)
     patches.undo()
+    bindings.undo()
 
     code = Flow(text, frames, sites)
     functions = Functions(binary, text, frames, code, sites.address[sites.kind == Kind.SAVE])
     constants.check(binary, text, frames, code, functions, sites, problems)
     flow.check_windows(binary, text, frames, code, sites, problems)
     flow.check_x30_is_dead(code, sites, problems)
-    spare.check(text, frames, code, functions, distinct(patches.lean), problems)
+    lean, calls = distinct(patches.lean), [each for each, _ in record.syscalls or ()]
+    spare.check(text, frames, code, functions, lean, _changing_x17(calls), problems)
+    if record.syscalls is not None:
+        Numbers(text, frames, code, functions, lean).check(binary, calls, problems)
     flow.check_not_mixed(frames, sites, problems)
     proof = signing.Proof(text, functions, sites, patches.modifier)
     signing.check(text, proof, sites, record.claims_proof, problems)

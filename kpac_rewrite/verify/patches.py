@@ -56,7 +56,7 @@ class Patches:
             words.append(np.frombuffer(binary.read(part.start, len(part), "the stub block"), "<u4"))
             if not ((load := binary.load_at(part.start, len(part))) and load.flags & PF_X):
                 raise Damage("the stub block is not executable", part.start)
-        self._block = Block(record.stubs, np.concatenate(words), frames)
+        self.block = Block(record.stubs, np.concatenate(words), frames)
         self._leaf = (ENTRY,) if frames.fdes else ()
 
     def check(self) -> None:
@@ -70,7 +70,8 @@ class Patches:
                 self._check_guard(address, word)
             except Damage as damage:
                 self._problems.add(address, f"the guard is wrong: {damage.text}")
-        self._check_entry()
+        if not self._record.strict_syscalls:
+            self._check_entry()
 
     def undo(self) -> None:
         """Put the original's instructions back into the text."""
@@ -142,7 +143,7 @@ class Patches:
         self._expect(self.hops, asm.is_b(self._text.at(self.hops)), "the b of a hop")
 
     def _routine(self, target: int) -> tuple[Routine, set[int]]:
-        routine, exits = self._block.routine(self._relays.get(target, target))
+        routine, exits = self.block.routine(self._relays.get(target, target))
         return routine, {self._relays.get(address, address) for address in exits}
 
     def _hold(self, routine: Routine, contract: Contract, target: int, site: int = 0) -> None:
@@ -154,7 +155,7 @@ class Patches:
         if finding.is_lean:
             self.lean.append(site)
         for offset in finding.trace_words:
-            place = target + offset + self._block.word(target + offset) - TRACE_BIAS - 4
+            place = target + offset + self.block.word(target + offset) - TRACE_BIAS - 4
             self._traces.append((site, target, place))
 
     def _check_calls(self) -> None:
@@ -213,7 +214,7 @@ class Patches:
                 self._problems.add(address, damage.text)
 
     def _check_added(self) -> None:
-        sites, text, mode, block = self._sites, self._text, self._record.mode, self._block
+        sites, text, mode, block = self._sites, self._text, self._record.mode, self.block
         chosen = np.flatnonzero(sites.added & sites.protected)
         at = sites.address[chosen]
         chosen = chosen[self._expect(at, asm.is_b(text.at(at)), "a b to a stub")]
@@ -266,7 +267,7 @@ class Patches:
         right = is_prologue | member(distinct(stub[place == site + 4]), stub)
         for index in np.flatnonzero(~right).tolist():
             at = int(place[index])
-            is_own = self._block.holds(at) and not at & 3 and self._block.word(at) == asm.RET
+            is_own = self.block.holds(at) and not at & 3 and self.block.word(at) == asm.RET
             if not is_own:
                 self._problems.add(int(site[index]), "its stub names another place for a backtrace")
 

@@ -14,6 +14,7 @@ from ..arrays import Bools, Ints, Words, ints
 from ..coverage import Form, Kind, Reason
 from ..errors import KpacError
 from ..options import Mode, Scope
+from ..syscalls import STORED, Binding, Check, Syscall, Why, listed, with_functions
 from . import disassembly as asm
 from .binary import MAX_ADDRESS, Binary, Segment
 from .problems import Damage
@@ -23,6 +24,7 @@ _NEWEST = 2
 _FIRST_PROVED = 2
 _FORMAT_1 = struct.Struct("<8sHBBIIIQQQQII")
 _TAGS = (b"HEAD", b"TYPE", b"SITE", b"GUAR")
+_SYSCALLS = b"SYSC"
 _HEAD, _HEAD_WITH_FRONT = struct.Struct("<BBHIQQQQ"), struct.Struct("<BBHIQQQQQQ")
 _TYPE = np.dtype(
     [("word", "<u4"), *((name, "u1") for name in ("kind", "form", "reason", "window"))]
@@ -92,6 +94,9 @@ class Record:
     guards: dict[int, int]
     """The word that stood at each guarded address."""
     sites: Sites
+    syscalls: list[tuple[Syscall, int]] | None
+    """With --bind-syscalls: each, and the word that its branch has replaced."""
+    strict_syscalls: bool
 
     @property
     def claims_proof(self) -> bool:
@@ -99,8 +104,8 @@ class Record:
         return self.version >= _FIRST_PROVED
 
 
-_Parts = tuple[tuple[int, ...], memoryview, Sites, int]
-"""The fields of HEAD, the guards, the sites, and the size of the record."""
+_Parts = tuple[tuple[int, ...], memoryview, Sites, int, memoryview | None]
+"""The fields of HEAD, the guards, the sites, the size of the record, and SYSC."""
 
 
 def read_record(binary: Binary) -> Record | None:
@@ -113,7 +118,7 @@ def read_record(binary: Binary) -> Record | None:
     version = int.from_bytes(binary.read(start + 8, 2, "the record"), "little")
     if version > _NEWEST:
         raise _newer(f"in format {version}")
-    head, guards, sites, size = (_format_2 if version == 2 else _format_1)(binary, start)
+    head, guards, sites, size, calls = (_format_2 if version == 2 else _format_1)(binary, start)
     mode, scope, flags, notices, original_size, entry, *places = head
     parts = sorted(pair for pair in zip(places[::2], places[1::2], strict=True) if pair[1])
     numbers = ((sites.kind, Kind), (sites.form, Form), (sites.reason, Reason))
@@ -144,7 +149,25 @@ def read_record(binary: Binary) -> Record | None:
         stubs=tuple(range(at, at + size) for at, size in parts),
         guards=dict(_GUARD.iter_unpack(guards)),
         sites=sites,
+        syscalls=None if calls is None else _syscalls(calls, start),
+        strict_syscalls=calls is not None and bool(calls[2]),
     )
+
+
+def _syscalls(chunk: memoryview, where: int) -> list[tuple[Syscall, int]]:
+    width, table = int.from_bytes(chunk[:2], "little"), chunk[4:]
+    if len(chunk) < 4 or width < STORED.itemsize or len(table) % width:
+        raise Damage("a chunk of the record has the wrong size", where)
+    stored = np.ndarray(len(table) // width, STORED, table, strides=(width,))
+    numbers = (("binding", Binding), ("check", Check), ("why", Why))
+    is_known = all(np.isin(stored[name], list(members)).all() for name, members in numbers)
+    if not is_known or int.from_bytes(chunk[2:4], "little") > 1:
+        raise _newer("with a binding of system calls that this release does not know")
+    address = stored["address"]
+    if np.any((address >= MAX_ADDRESS) | (address & 3 != 0)) or np.any(address[1:] < address[:-1]):
+        raise Damage("the table of system calls is out of order", where)
+    words = dict(stored[["address", "word"]].tolist())
+    return [(each, words[each.address]) for each in listed(with_functions(stored, -1))]
 
 
 def _newer(how: str) -> KpacError:
@@ -169,14 +192,15 @@ def _format_1(binary: Binary, start: int) -> _Parts:
         reason=np.where(call, 0, codes >> 6),
         window=np.where(call, codes >> 2, 0),
     )
-    return (*fields[2:6], *fields[7:11]), body[:guards_size], sites, _FORMAT_1.size + len(body)
+    size = _FORMAT_1.size + len(body)
+    return (*fields[2:6], *fields[7:11]), body[:guards_size], sites, size, None
 
 
 def _format_2(binary: Binary, start: int) -> _Parts:
     size = int.from_bytes(binary.read(start + 12, 4, "the record"), "little")
     chunks = _chunks(binary.read(start, size, "the record")[16:], start)
     for tag in chunks:
-        if tag[:1].isupper() and tag not in _TAGS:
+        if tag[:1].isupper() and tag not in (*_TAGS, _SYSCALLS):
             raise _newer(f"with a {tag.decode()} chunk in its record")
     if missing := [tag.decode() for tag in _TAGS if tag not in chunks]:
         raise Damage(f"the record has no {missing[0]} chunk", start)
@@ -192,7 +216,8 @@ def _format_2(binary: Binary, start: int) -> _Parts:
         raise Damage("the site table names a type that the record lacks", start)
     rows = rows[numbers]
     columns = (ints(rows[name]) for name in ("kind", "form", "reason", "window"))
-    return fields.unpack_from(head), guards, Sites(addresses, rows["word"], *columns), size
+    sites = Sites(addresses, rows["word"], *columns)
+    return fields.unpack_from(head), guards, sites, size, chunks.get(_SYSCALLS)
 
 
 def _chunks(data: memoryview, where: int) -> dict[bytes, memoryview]:
@@ -201,7 +226,7 @@ def _chunks(data: memoryview, where: int) -> dict[bytes, memoryview]:
         tag, size = bytes(data[at : at + 4]), int.from_bytes(data[at + 4 : at + 8], "little")
         if at + 8 + size > len(data) or not tag.isalnum():
             raise Damage("a chunk of the record is cut short or has no tag", where)
-        if tag in _TAGS and tag in chunks:
+        if tag[:1].isupper() and tag in chunks:
             raise Damage(f"the record has two {tag.decode()} chunks", where)
         chunks[tag], at = data[at + 8 : at + 8 + size], at + 8 + size
     return chunks

@@ -62,15 +62,25 @@ def _liveness(text: Text, flow: Flow) -> Liveness:
 
 
 def check(
-    text: Text, frames: Frames, flow: Flow, functions: Functions, lean: Ints, problems: Problems
+    text: Text,
+    frames: Frames,
+    flow: Flow,
+    functions: Functions,
+    sites: Ints,
+    syscalls: Ints,
+    problems: Problems,
 ) -> None:
     """The ABI lets a veneer change both, so only code in the same file can count on more."""
-    if not len(lean):
+    if not len(lean := distinct(sites, syscalls)):
         return
     liveness = _liveness(text, flow)
     direct = asm.is_bl(liveness.words) & text.holds(liveness.target)
     liveness.solve(np.zeros(len(direct), bool))
-    for parts, why in _Conventions(text, frames, functions, liveness, direct).signs():
+    conventions = _Conventions(text, frames, functions, liveness, direct)
+    leaves = sites[member(distinct(conventions.without_calls()), functions.part(sites))]
+    why = "this function preserves, as it makes no call"
+    problems.add_each(leaves, f"its stub changes x16 and x17, which {why}")
+    for parts, why in conventions.signs():
         private = member(distinct(parts), functions.part(lean))
         problems.add_each(lean[private], f"its stub changes x16 and x17, which {why}")
     liveness.solve(direct)
@@ -95,11 +105,10 @@ class _Conventions:
         yield self._part(entries[liveness.before(entries) != 0]), "this function takes or saves"
         unread = asm.is_load_or_store(self._words) & (liveness.writes & ~self._after != 0)
         yield self._part(self._at[unread]), "this function loads for another"
-        yield self._without_calls(), "this function preserves, as it makes no call"
         yield self._relied_on(), "a caller goes on to read"
         yield self._switching(), "code behind an indirect jump reads"
 
-    def _without_calls(self) -> Ints:
+    def without_calls(self) -> Ints:
         """Only a function with an FDE and no branch to or from another is known to be whole."""
         at, liveness, part = self._at, self._liveness, self._part
         signing = at[self._words == asm.PACIASP]

@@ -153,8 +153,8 @@ def _judge_boot(outcome: Outcome, relay: Relay) -> Outcome:
         return replace(outcome, status=TIMED_OUT)
     problems = relay.problem.splitlines()
     if failures := relay.counters.get("auth_failures"):
-        problems.append(f"failed checks of a return address: {failures}")
-        problems += re.findall(r"kpac: .*: authentication failed .*", outcome.log)
+        problems.append(f"failed checks: {failures}")
+        problems += re.findall(r"kpac: .* at pc .*, site .*", outcome.log)
     if not problems:
         return outcome
     text = "\n".join(map(inert, filter(None, (outcome.problem, *problems))))

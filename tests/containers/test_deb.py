@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from kpac_rewrite import __version__
-from kpac_rewrite.containers.formats.preinst import CHECK
+from kpac_rewrite.containers.formats.preinst import check
 from kpac_rewrite.containers.walk import elf_files
 from tests.cli.helpers import contents, foreign, hardened, kpac, make_tree, program, put, report
 from tests.containers import rootfs
@@ -74,7 +74,7 @@ def test_only_programs_digests_a_field_and_the_preinst_change(packages, tmp_path
     assert after == before | {
         "./md5sums": before["./md5sums"].replace(*digests),
         "./control": before["./control"].replace(b" 100\n", f" 100\n{record}\n".encode()),
-        "./preinst": b"#!/bin/sh\n" + CHECK,
+        "./preinst": b"#!/bin/sh\n" + check("CONFIG_KPAC"),
     }
     assert run_tool("dpkg-deb", "--field", new, "Version") == "1:2.0-3\n"
 

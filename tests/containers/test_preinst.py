@@ -4,13 +4,14 @@ import subprocess
 
 import pytest
 
-from kpac_rewrite.containers.formats.preinst import CHECK
+from kpac_rewrite.containers.formats.preinst import check
 from kpac_rewrite.vm import qemu
 from tests.cli.helpers import hardened, kpac, make_tree, program, put
 from tests.containers.helpers import make_deb, pipe, read_tar, refusal
 from tests.support import debian
 from tests.support.tools import run_tool
 
+CHECK = check("CONFIG_KPAC")
 SAYS = b'echo "ran $0 $*"\n'
 
 
@@ -55,6 +56,12 @@ def test_one_is_added_once(tmp_path, preinst):
 def test_a_package_that_runs_anywhere_gets_none(tmp_path):
     files = control_files(harden_with(tmp_path, None, "--on-stock-kernel=run"))
     assert list(files) == ["./control"] and b" on-stock-kernel=run " in files["./control"]
+
+
+def test_a_package_with_bound_system_calls_asks_for_their_option(tmp_path):
+    files = control_files(harden_with(tmp_path, None, "--bind-syscalls"))
+    assert b"[ ! -e /sys/kernel/kpac/bound_syscalls ]" in files["./preinst"]
+    assert b" bind-syscalls=yes " in files["./control"]
 
 
 def test_a_linked_preinst_is_refused(tmp_path):

@@ -63,12 +63,12 @@ class ControlledPackage(Container):
             is_for_dpkg = self.kind == "deb" and _DPKG_ARCHITECTURES.fullmatch(architecture)
             fields = self._fields if is_for_dpkg else self._with_size(data.size)
             self._files["control"].new = Bytes(_with_record(fields, writing.hardening))
-            if is_for_dpkg and writing.needs_kernel:
-                self._add_check(writing)
+            if is_for_dpkg and writing.kernel_option:
+                self._add_check(writing, writing.kernel_option)
             self._control.write(control, writing)
             yield control, data
 
-    def _add_check(self, writing: Writing) -> None:
+    def _add_check(self, writing: Writing, option: str) -> None:
         entries, old = list(self._control.entries), self._files.get("preinst")
         is_odd = any(each.name == "preinst" and not each.regular for each in entries)
         if is_odd or (old and len(old.names) > 1):
@@ -78,7 +78,9 @@ class ControlledPackage(Container):
             )
         time = max(0, int(entries[0].latest))
         time = time if writing.epoch is None else min(time, writing.epoch)
-        for name, script in preinst.with_check(self._read("preinst") if old else b"").items():
+        for name, script in preinst.with_check(
+            self._read("preinst") if old else b"", option
+        ).items():
             if name in self._files:
                 self._files[name].new = Bytes(script)
             else:

@@ -9,32 +9,37 @@ WRAPPED = "kpac-preinst"
 
 # Without a sure sign of the running system it lets the package in. A chroot has another root than
 # init, and a container, such as an image is built in, does not see the kernel's threads.
-CHECK = b"""\
+_CHECK = b"""\
 # kpac-rewrite: refuse a running kernel on which this package's programs cannot start.
 case "${1-}" in install | upgrade)
 	if [ -z "${KPAC_FORCE_INSTALL-}${DPKG_ROOT-}" ] && [ /proc/1/root -ef / ] &&
 		(read -r name </proc/2/comm && [ "$name" = kthreadd ]) 2>/dev/null &&
-		[ -d /sys/kernel ] && [ ! -d /sys/kernel/kpac ]; then
+		[ -d /sys/kernel ] && [ ! -e /sys/kernel/%s ]; then
 		echo "kpac: ${DPKG_MAINTSCRIPT_PACKAGE-} is hardened, and cannot run on this" \\
-			"kernel; boot one with CONFIG_KPAC, harden with --on-stock-kernel run," \\
+			"kernel; boot one with %s, harden with --on-stock-kernel run," \\
 			"or set KPAC_FORCE_INSTALL=1" >&2
 		exit 1
 	fi
 esac
 """
+_SIGNS = {"CONFIG_KPAC": b"kpac", "CONFIG_KPAC_SYSCALLS": b"kpac/bound_syscalls"}
 
 _SHEBANG = b"#!/bin/sh\n"
 _SHELL_SCRIPT = re.compile(rb"#![ \t]*\S*/(?:env[ \t]+)?(?:ba|da)?sh(?:[ \t][^\n]*)?\n")
 _RUN_WRAPPED = b'exec "${0%%preinst}%s" "$@"\n' % WRAPPED.encode()
 
 
-def with_check(old: bytes) -> dict[str, bytes]:
+def check(option: str) -> bytes:
+    return _CHECK % (_SIGNS[option], option.encode())
+
+
+def with_check(old: bytes, option: str) -> dict[str, bytes]:
     """The control files that replace this preinst, which is empty if there is none.
 
     A shell script gets the check inside, since debconf finds its templates by the script's name.
     """
-    if CHECK.partition(b"\n")[0] in old:
+    if _CHECK.partition(b"\n")[0] in old:
         return {}
     if first := _SHELL_SCRIPT.match(old or _SHEBANG):
-        return {"preinst": first[0] + CHECK + old[first.end() :]}
-    return {"preinst": _SHEBANG + CHECK + _RUN_WRAPPED, WRAPPED: old}
+        return {"preinst": first[0] + check(option) + old[first.end() :]}
+    return {"preinst": _SHEBANG + check(option) + _RUN_WRAPPED, WRAPPED: old}

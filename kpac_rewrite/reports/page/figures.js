@@ -16,7 +16,7 @@ function bar(functions) {
 
 /** `figures` are a file's or the totals. `place` is the view whose table the counts lead to. */
 function headline(figures, { planned, scopes, place, outside }) {
-  const { sites, functions, size } = figures;
+  const { sites, functions, size, syscalls } = figures;
   const verb = stateWords("protected", planned);
   const ways = present([scopes.filter((scope) => scope !== "all").map((scope) => `scope ${scope}`),
     sites.excluded && "--unprotect", functions.left_out && "the GCC plugin"]);
@@ -45,6 +45,9 @@ function headline(figures, { planned, scopes, place, outside }) {
       el("dt", {}, "Forms"), el("dd", {}, forms),
       functions.added && [el("dt", {}, "Signing"), el("dd", {},
         `added to ${plural(functions.added, "function")}, the compiler's in ${number(functions.protected - functions.added)}`)],
+      syscalls && [el("dt", {}, "System calls"), el("dd", {},
+        `${number(syscalls.one)} bound to one number, ${number(syscalls.few)} to a few, ${number(syscalls.callers)} by callers, ` +
+        `${number(syscalls.open)} open, ${number(syscalls.left_alone)} left alone`)],
       el("dt", {}, "Growth"),
       el("dd", {}, `${signed(size.hardened / size.original - 1)}, to ${number(size.hardened)} bytes`)));
 }

@@ -127,6 +127,8 @@ function fileView(file, list, sites, state) {
       `${capital(statusOf(file))}; mode ${file.mode}`,
       file.race_free && "race-free",
       file.add_signing && "signing added",
+      file.bind_syscalls && "system calls bound",
+      file.strict_syscalls && "strict",
       runsAnywhere(file) && "runs on a stock kernel",
     ], ", "), "p"),
     isLone && gateBox(),

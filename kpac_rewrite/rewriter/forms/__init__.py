@@ -6,13 +6,13 @@ import numpy as np
 
 from ...coverage import Form, Reason
 from ..plan import NO_HOP, Plan, Subject
-from . import added, call, detour, guard, hop, mask, svc
+from . import added, call, detour, guard, hop, mask, svc, syscall
 from .interface import Emitter, SiteForm
 
 SITE_FORMS: tuple[SiteForm, ...] = (added, call, detour, svc, mask)
 """In order of preference."""
-EMITTERS: tuple[Emitter, ...] = (*SITE_FORMS, hop, guard)
-"""In the order in which their edits apply. The last two add to the others' forms."""
+EMITTERS: tuple[Emitter, ...] = (*SITE_FORMS, hop, guard, syscall)
+"""In the order in which their edits apply. hop and guard add to the sites' forms."""
 
 
 def choose(subject: Subject) -> Plan:

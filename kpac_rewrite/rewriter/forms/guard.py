@@ -53,26 +53,22 @@ def add_guards(plan: Plan, block: range) -> Plan:
     movable &= ~covered(first, last + 1, guards) & in_reach(code.address(guards), block)
     guards = guards[movable]
     entry = (binary.image.header.e_entry % MAX_ADDRESS - code.base) // 4
-    is_program = _has_entry(plan) and binary.dynamic.is_program
-    checks_entry, checked = is_program and entry not in guards, distinct(guards, saves)
+    is_program = binary.is_program
+    checks_entry = is_program and entry not in guards and not plan.is_strict
+    checked = distinct(guards, saves)
     # One guarded constructor is enough, since they run one after the other.
     unguarded = not member(checked, needed[needed != entry] if is_program else needed).all()
     unguarded |= len(constructors) > 0 and not member(checked, constructors).any()
     return replace(plan, guards=guards, unguarded=unguarded, checks_entry=checks_entry)
 
 
-def _has_entry(plan: Plan) -> bool:
-    image = plan.subject.binary.image
-    return image.header.e_entry > 0 and image.load_at(image.header.e_entry) is not None
-
-
 def _early_code(plan: Plan, traps: Bools) -> tuple[Ints, Ints]:
     """The positions of the functions that each need a guard, and of a library's constructors."""
     binary, regions = plan.subject.binary, plan.subject.facts.regions
     code, dynamic = binary.code, binary.dynamic
-    is_program = _has_entry(plan) and dynamic.is_program
+    is_program = binary.is_program
     early, constructors, resolvers = list[int](), list[int](), ints()
-    if _has_entry(plan) and not is_program and dt.DT_NEEDED not in dynamic.tags:
+    if binary.has_entry and not is_program and dt.DT_NEEDED not in dynamic.tags:
         # A loader, which needs its e_entry to tell when it is run by name.
         early.append(binary.image.header.e_entry)
     if is_program and binary.image.section(b".gnu_debugdata"):

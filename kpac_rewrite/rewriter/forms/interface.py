@@ -26,6 +26,8 @@ class Demand(NamedTuple):
     """The indices of the sites that branch to these stubs, and for each of them to which."""
     displaces: bool = False
     """These stubs run the store or load of x30 that stood at their site."""
+    mid_function: Ints | None = None
+    """For each instance, the position of the system call whose unwind rules it must keep."""
 
     @classmethod
     def each(cls, role: str, sites: Ints, **holes: Ints) -> Demand:
