@@ -5,14 +5,14 @@ import dataclasses
 import json
 from pathlib import Path
 
-from bench import board, chart, latency, load_time, memory, model, tables
+from bench import board, chart, latency, load_time, memory, model, syscalls, tables
 from bench.measure import MODES, ORIGINAL, Setup, measure
 from bench.workloads import BOOT, BOOT_PACKAGES, WORKLOADS
 from kpac_rewrite.options import Scope
 from tests.support import debian, hits
 from tests.support.tools import REPOSITORY
 
-PARTS = ("programs", "boot", "strong", "hits", "memory", "scopes", "libkpac")
+PARTS = ("programs", "boot", "strong", "hits", "memory", "scopes", "libkpac", "syscalls")
 # A workload whose program and libc both have debug information in Debian's main archive.
 SCOPE_WORKLOAD = "perl"
 SCOPE_PACKAGES = ("perl-base",)
@@ -125,6 +125,8 @@ def main():
         scopes(setup)
     if "libkpac" in parts:
         load_time.show(setup.tree(ORIGINAL))
+    if "syscalls" in parts:
+        syscalls.show(setup)
 
 
 if __name__ == "__main__":

@@ -38,10 +38,12 @@ def test_every_step_of_the_page_is_run():
 
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
+    return make_image(tmp_path_factory.mktemp("image") / "root", "--on-stock-kernel=run")
+
+
+def make_image(root, *flags):
     """An initramfs, since Debian's kernel has its drivers as modules."""
-    root = tmp_path_factory.mktemp("image") / "root"
-    original = debian.debian_root(*SYSTEM)
-    run_tool("cp", "--archive", hardened_tree(original, "--on-stock-kernel=run"), root)
+    run_tool("cp", "--archive", hardened_tree(debian.debian_root(*SYSTEM), *flags), root)
     programs = {name: files()[f"{name}-cached"] for name in ("unwind", "victim")}
     make_tree(root, INSTALLER_WRITES | programs)
     kernel = debian.stock_kernel_files()
@@ -72,6 +74,14 @@ def test_one_image_boots_with_the_patch_and_without(image, stock, cpu, attacked)
     rest = done.stdout.removeprefix("running\n" + EXPECTED["exceptions"])
     assert attacked in map(int, rest.split()), done
     assert stock or "site /victim+0x" in done.stderr
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_it_boots_with_every_system_call_bound(tmp_path):
+    image = make_image(tmp_path / "root", "--bind-syscalls", "--strict-syscalls")
+    command = ("run", "--boot", image, "--smp=1", "--", "systemctl", "is-system-running")
+    assert spawn(*command, cwd=tmp_path).stdout == "running\n"
 
 
 @pytest.mark.guest

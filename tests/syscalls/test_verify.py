@@ -1,0 +1,121 @@
+"""verify accepts bound files, and no wrong binding or stub."""
+
+from dataclasses import replace
+
+import pytest
+
+from kpac_rewrite import harden
+from kpac_rewrite.aarch64 import decoder
+from kpac_rewrite.analysis import facts, syscalls
+from kpac_rewrite.elf.image import Image
+from kpac_rewrite.rewriter import bindings
+from kpac_rewrite.rewriter.record import read_record
+from kpac_rewrite.syscalls import Check
+from kpac_rewrite.verify import verify
+from tests.cli.helpers import patched
+from tests.syscalls.helpers import BOUND, bound, built
+
+WAYS = {
+    "default": {},
+    "anywhere": {"on_stock_kernel": "run"},
+    "strict": {"strict_syscalls": True},
+    "added": {"add_signing": True, "mode": "rcsc"},
+}
+
+
+def problems(data, original=None):
+    return "\n".join(map(str, verify(data, original).problems))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "program", [("shapes.S",), ("shapes.S", "-s"), ("calls.c",), ("calls.c", "-static", "-s")]
+)
+def test_a_bound_file_passes(program, way):
+    assert problems(bound(built(*program), **WAYS[way]), built(*program)) == ""
+
+
+def test_no_word_of_a_site_or_its_stub_can_change():
+    data = bound(built("shapes.S", "-mbranch-protection=none"), strict_syscalls=True)
+    image = Image(data)
+    record = read_record(image)[0]
+    words = {
+        *record.syscalls["address"].tolist(),
+        *range(image.header.e_entry, record.stubs.stop, 4)[:13],
+    }
+    for address, check in record.syscalls[["address", "check"]].tolist():
+        at = image.offset_of(address + 4 * (check == Check.AFTER), 4, "code")
+        branch = int.from_bytes(data[at : at + 4], "little")
+        if branch >> 26 == 5 and address & 8:  # Half of them.
+            start = address + 4 * (check == Check.AFTER) + 4 * (branch & 0x3FFFFFF)
+            words |= set(range(start, start + (48 if check else 8), 4))
+    assert len(words) > 80
+    for address in sorted(words):
+        at = image.offset_of(address, 4, "code")
+        assert problems(patched(data, at, bytes([data[at] ^ 32]))), hex(address)
+
+
+def claiming(monkeypatch, change):
+    """What verify says if the analysis has come to a wrong result."""
+
+    def find(*arguments):
+        found = syscalls.find_syscalls(*arguments)
+        return replace(found, **change(found))
+
+    monkeypatch.setattr(facts, "find_syscalls", find)
+    return problems(bytes(harden(built("shapes.S"), BOUND).data))
+
+
+def test_a_number_that_another_path_does_not_bring(monkeypatch):
+    said = claiming(monkeypatch, lambda f: {"numbers": {at: n[:1] for at, n in f.numbers.items()}})
+    assert said.count("its number may be 178, to which it is not bound") >= 2
+
+
+def test_a_number_that_cannot_be_known(monkeypatch):
+    said = claiming(
+        monkeypatch, lambda f: {"numbers": {a: n or (172,) for a, n in f.numbers.items()}}
+    )
+    assert all(f"comes through `{each} " in said for each in ("ldr", "add", "bl"))
+    assert "may be a parameter" in said
+
+
+def test_a_wrong_announcement(monkeypatch):
+    def change(found):
+        for each in found.callers.values():
+            each.announcers = {at: number and number + 1 for at, number in each.announcers.items()}
+        return {}
+
+    assert "its number may be 172" in claiming(monkeypatch, change)
+
+
+def test_an_announcement_that_a_lean_stub_would_lose(monkeypatch):
+    def change(found):
+        for each in found.callers.values():
+            each.passed = set()
+        return {}
+
+    assert "the announcement in x17 is lost" in claiming(monkeypatch, change)
+
+
+def test_a_branch_into_a_check(monkeypatch):
+    said = claiming(monkeypatch, lambda _: {"next_is_entered": set(), "next_is_taken": set()})
+    assert said.count("other code leads into its check") == 2
+
+
+def test_a_live_x16(monkeypatch):
+    monkeypatch.setattr(facts.Spare, "at_syscalls", lambda self, *_: self._syscalls >= 0)
+    assert "one of them is live" in claiming(monkeypatch, lambda _: {})
+
+
+def test_a_word_that_cannot_move(monkeypatch):
+    def can_move(binary, position):
+        return decoder.flow(binary.code.words[position : position + 1])[0] == decoder.PLAIN
+
+    monkeypatch.setattr(bindings, "_can_move", can_move)
+    said = claiming(monkeypatch, lambda _: {})
+    assert "`adrp " in said and "`ldp x29, x30, [sp], #0x10` cannot move" in said
+
+
+def test_a_system_call_that_was_overlooked(monkeypatch):
+    said = claiming(monkeypatch, lambda f: {"numbers": dict(list(f.numbers.items())[1:])})
+    assert "this system call is left without a reason" in said
