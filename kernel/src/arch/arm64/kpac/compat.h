@@ -40,6 +40,10 @@ static inline struct shrinker *shrinker_alloc(unsigned int flags, const char *na
 #define VM_SEALED	0
 #endif
 
+#if LINUX_BEFORE(6, 12)
+int syscall_trace_enter(struct pt_regs *regs);
+#endif
+
 #if LINUX_BEFORE(6, 13)
 #define LRU_WALK_PARAMETERS(item, data)	\
 	struct list_head *item, struct list_lru_one *list, spinlock_t *lock, void *data

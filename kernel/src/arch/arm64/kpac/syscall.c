@@ -23,6 +23,7 @@
 #include <asm/syscall.h>
 #include <asm/vdso.h>
 
+#include "compat.h"
 #include "kpac.h"
 
 #define ESR_SVC		((unsigned long)ESR_ELx_EC_SVC64 << ESR_ELx_EC_SHIFT | ESR_ELx_IL)
