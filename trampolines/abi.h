@@ -10,6 +10,7 @@
 #define KPAC_SVC_SIGN_CACHED	0x9b0	/* x16 with x17; fills the cache */
 #define KPAC_SVC_AUTH_CACHED	0x9b1
 #define KPAC_REQUEST_V2		0x2000000ac	/* in x8, with those two */
+#define KPAC_REQUEST_PL		0x3000000ac	/* in x8, with the two before */
 #define KPAC_SITE_TAG		0x5173	/* in x14, above the site's address, for the log */
 
 #define KPAC_ADDRESS_MASK	0xffffffffffff
@@ -19,6 +20,7 @@
 #define KPAC_HEADER_SIGN	16
 #define KPAC_HEADER_AUTH	24
 #define KPAC_HEADER_PROOF	32
+#define KPAC_HEADER_PL		40
 
 /* The table below it. */
 #define KPAC_V2_BIT		63
@@ -39,6 +41,11 @@
 
 #define KPAC_OP_SIGN		1
 #define KPAC_OP_AUTH		2
+
+/* The accelerator's user page. */
+#define KPAC_PL_PLAIN		0x10
+#define KPAC_PL_TWEAK		0x18
+#define KPAC_PL_CIPHER		0x20
 
 /* Bound system calls. */
 #define KPAC_ANNOUNCEMENT_TAG	0x5ca1

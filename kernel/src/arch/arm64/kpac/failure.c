@@ -175,6 +175,7 @@ void kpac_reject(struct pt_regs *regs, u16 imm, u64 pointer, u64 modifier)
 	unsigned int too_many = begin_failure(regs);
 	struct culprit culprit;
 
+	kpac_pl_forget_failure();
 	if (identify(&culprit, site_of(regs, imm), trace_kpac_auth_failure_enabled())) {
 		trace_kpac_auth_failure(regs->pc, pointer, modifier, culprit.site);
 		log_failure(culprit, regs, "authentication failed",

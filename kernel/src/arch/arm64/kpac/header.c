@@ -34,6 +34,13 @@ unsigned long noinstr kpac_take_blank_header(void)
 	return current->thread.kpac.header;
 }
 
+void kpac_header_name_window(struct kpac_header *header, unsigned long window)
+{
+	WRITE_ONCE(header->mailbox, window + KPAC_WINDOW_MAILBOX * PAGE_SIZE);
+	if (kpac_pl_ready)
+		WRITE_ONCE(header->pl, window + KPAC_WINDOW_PL * PAGE_SIZE);
+}
+
 static void install_window(void *mm)
 {
 	if (current->mm == mm)
@@ -52,7 +59,7 @@ static void show_mailbox(struct kpac_mm *kmm, struct kpac_header *common)
 		on_each_cpu(install_window, kmm->mm, true);
 	else
 		kpac_cancel_request();
-	WRITE_ONCE(common->mailbox, kpac_mailbox_address(window));
+	kpac_header_name_window(common, window);
 }
 
 static void show_proof(struct kpac_header *header)
@@ -162,7 +169,7 @@ bool kpac_header_provide(struct kpac_table *table)
 	}
 	if (window && (current->thread.kpac.header == kpac_tagged(window, 0) ||
 		       (common && READ_ONCE(common->mailbox))))
-		WRITE_ONCE(header->mailbox, kpac_mailbox_address(window));
+		kpac_header_name_window(header, window);
 	return true;
 }
 
@@ -175,7 +182,7 @@ void kpac_header_add_proof(void)
 		current->thread.kpac.header = kpac_common_header(kmm);
 }
 
-/* Give the current thread a header that names the mailbox in @window. */
+/* Give the current thread a header that names the mailbox in @window, and any accelerator. */
 void kpac_header_add_mailbox(unsigned long window)
 {
 	struct kpac_thread *thread = &current->thread.kpac;
@@ -190,10 +197,8 @@ void kpac_header_add_mailbox(unsigned long window)
 	if (!table || !kpac_table_trylock(table))
 		return;
 
-	if (table->parts[KPAC_V1].nr_pages) {
-		header = table->parts[KPAC_V1].pages[0];
-		WRITE_ONCE(header->mailbox, kpac_mailbox_address(window));
-	}
+	if (table->parts[KPAC_V1].nr_pages)
+		kpac_header_name_window(table->parts[KPAC_V1].pages[0], window);
 	if (table->has_header)
 		thread->header = kpac_tagged(table->address, table->v2.size);
 	kpac_table_unlock(table);

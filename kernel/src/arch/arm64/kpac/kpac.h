@@ -2,19 +2,20 @@
 /*
  * KPAC: pointer authentication by the kernel.
  *
- * A program can have a pointer signed or authenticated in four ways, which
+ * A program can have a pointer signed or authenticated in five ways, which
  * all give the same answer:
  *
  *   request.c	by SVC, which always works;
  *   cache.h	from a table of earlier answers that only the kernel writes;
  *   keypage.c	by code that it can run but not read;
  *   mailbox.c	from another CPU (kpacd.c), through a page that each CPU has to
- *		itself (shadow.c).
+ *		itself (shadow.c);
+ *   pacpl.c	from an accelerator, through another such page.
  *
  * syscall.c holds system calls to the numbers that their sites are bound to.
  *
  * Lock order: mmap_lock, kpac_shadow.lock, kpac_client.lock.
- * The last two are taken under the scheduler's and the page-table locks.
+ * The last two, and an accelerator's, are taken under the scheduler's and the page-table locks.
  */
 #ifndef __ARM64_KPAC_H
 #define __ARM64_KPAC_H
@@ -41,6 +42,7 @@ struct kpac_header {
 	u64 sign;
 	u64 auth;
 	u64 not_proof;
+	u64 pl;
 };
 
 static_assert(offsetof(struct kpac_header, hash) == KPAC_HEADER_HASH);
@@ -48,6 +50,7 @@ static_assert(offsetof(struct kpac_header, mailbox) == KPAC_HEADER_MAILBOX);
 static_assert(offsetof(struct kpac_header, sign) == KPAC_HEADER_SIGN);
 static_assert(offsetof(struct kpac_header, auth) == KPAC_HEADER_AUTH);
 static_assert(offsetof(struct kpac_header, not_proof) == KPAC_HEADER_PROOF);
+static_assert(offsetof(struct kpac_header, pl) == KPAC_HEADER_PL);
 
 /* An entry of a version 2 table, or of a log. */
 struct kpac_pair {
@@ -170,6 +173,7 @@ char *kpac_describe_site(unsigned long site);
 /* header.c */
 unsigned long kpac_common_header(const struct kpac_mm *kmm);
 void kpac_common_free(struct kpac_mm *kmm);
+void kpac_header_name_window(struct kpac_header *header, unsigned long window);
 void kpac_header_add_mailbox(unsigned long window);
 void kpac_header_add_proof(void);
 
@@ -179,11 +183,8 @@ extern const struct vm_special_mapping kpac_key_mapping;
 void kpac_key_page_fork(const struct kpac_mm *parent, struct kpac_mm *kmm);
 void kpac_key_page_put(struct kpac_key_page *page);
 
-/* The window starts with a header for threads without a cache; then the mailbox. */
-static inline unsigned long kpac_mailbox_address(unsigned long window)
-{
-	return window + PAGE_SIZE;
-}
+/* The pages of a window. Its header is for threads without a cache. */
+enum { KPAC_WINDOW_HEADER, KPAC_WINDOW_MAILBOX, KPAC_WINDOW_PL };
 
 extern const struct vm_special_mapping kpac_window_mapping;
 
@@ -196,12 +197,30 @@ static inline void kpac_calls_exec(void) { }
 static inline bool kpac_calls_request(struct pt_regs *regs) { return false; }
 #endif
 
+/* pacpl.c */
+#ifdef CONFIG_KPAC_PACPL
+extern bool kpac_pl_ready;
+
+void kpac_pl_hand_over(struct task_struct *next);
+void kpac_pl_fallback(void);
+void kpac_pl_forget_failure(void);
+static inline void kpac_pl_clone(struct kpac_thread *child) { child->pl_state = 0; }
+#else
+#define kpac_pl_ready	false
+
+static inline void kpac_pl_hand_over(struct task_struct *next) { }
+static inline void kpac_pl_fallback(void) { }
+static inline void kpac_pl_forget_failure(void) { }
+static inline void kpac_pl_clone(struct kpac_thread *child) { }
+#endif
+
 #ifdef CONFIG_KPAC_RCSC
 
 /* shadow.c */
 int kpac_shadow_alloc(unsigned int cpu, void *header, void *mailbox);
+void kpac_shadow_map_device(unsigned int cpu, phys_addr_t page);
 unsigned long kpac_window_size(void);
-unsigned long kpac_window_open(struct mm_struct *mm);
+unsigned long kpac_window_open(struct mm_struct *mm, bool create);
 void kpac_shadow_attach(struct kpac_mm *kmm, unsigned long window);
 void kpac_shadow_detach(struct kpac_mm *kmm);
 void kpac_shadow_install(struct task_struct *tsk);

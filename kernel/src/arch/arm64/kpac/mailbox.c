@@ -133,7 +133,7 @@ void kpac_mailbox_scrub(unsigned long window)
 
 	raw_spin_lock(&client->lock);
 	client->key = NULL;
-	client->header->mailbox = kpac_mailbox_address(window);
+	kpac_header_name_window(client->header, window);
 	clear_page(client->mailbox);
 	publish_spins(client);
 	raw_spin_unlock(&client->lock);
@@ -156,8 +156,10 @@ void kpac_thread_switch(struct task_struct *next)
 	if (has_window(next)) {
 		kpac_shadow_install(next);
 		hand_over(&next->thread.kpac.key);
+		kpac_pl_hand_over(next);
 	} else {
 		hand_over(NULL);
+		kpac_pl_hand_over(NULL);
 	}
 }
 
@@ -165,6 +167,7 @@ void kpac_mailbox_close(void)
 {
 	local_irq_disable();
 	hand_over(NULL);
+	kpac_pl_hand_over(NULL);
 	local_irq_enable();
 }
 
@@ -199,7 +202,7 @@ static void note_timeout(struct kpac_client *client)
 /* An rcsc stub has come by SVC. See to it that the next one need not. */
 void kpac_mailbox_fallback(void)
 {
-	unsigned long window = kpac_window_open(current->mm);
+	unsigned long window = kpac_window_open(current->mm, kpacd_configured());
 	struct kpac_thread *thread = &current->thread.kpac;
 	struct kpac_client *client;
 	bool woken = false;

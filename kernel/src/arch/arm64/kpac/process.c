@@ -31,6 +31,7 @@ void kpac_thread_exec(void)
 
 	current->thread.kpac.has_asked = false;
 	kpac_failures_reset();
+	kpac_pl_forget_failure();
 	kpac_calls_exec();
 }
 
@@ -52,6 +53,7 @@ void kpac_thread_clone(struct task_struct *child)
 
 	forget_table(thread);
 	thread->overruled = false;
+	kpac_pl_clone(thread);
 	if (child->mm && child->mm != current->mm)
 		return;
 

@@ -59,7 +59,10 @@ static noinline void stub_request(struct pt_regs *regs, u16 imm)
 	if (!cached) {
 		if (imm == KPAC_SVC_SIGN_RCSC && kpac_calls_request(regs))
 			return;
-		kpac_mailbox_fallback();
+		if (regs->regs[8] == KPAC_REQUEST_PL)
+			kpac_pl_fallback();
+		else
+			kpac_mailbox_fallback();
 	} else if (regs->regs[8] == KPAC_REQUEST_V2) {
 		v2_request(regs, imm);
 		return;

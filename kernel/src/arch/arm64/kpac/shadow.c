@@ -40,6 +40,7 @@ struct kpac_shadow {
 	struct kpac_mm *owner;	/* whose entries the table holds */
 	u64 *table;
 	u64 window_entry;
+	u64 *window_pages;	/* the last table below it */
 };
 
 static DEFINE_PER_CPU(struct kpac_shadow, shadows) = {
@@ -102,13 +103,24 @@ int kpac_shadow_alloc(unsigned int cpu, void *header, void *mailbox)
 
 	for (i = 1; i < last; i++)
 		tables[i][0] = table_entry(tables[i + 1]);
-	tables[last][0] = page_entry(header, VM_READ);
-	tables[last][1] = page_entry(mailbox, VM_READ | VM_WRITE | VM_SHARED);
+	tables[last][KPAC_WINDOW_HEADER] = page_entry(header, VM_READ);
+	tables[last][KPAC_WINDOW_MAILBOX] = page_entry(mailbox, VM_READ | VM_WRITE | VM_SHARED);
 	dsb(ishst);
 
 	shadow->window_entry = table_entry(tables[1]);
+	shadow->window_pages = tables[last];
 	shadow->table = tables[0];
 	return 0;
+}
+
+/* Show the registers in @page to every process with a window, while it runs on @cpu. */
+void kpac_shadow_map_device(unsigned int cpu, phys_addr_t page)
+{
+	pgprot_t prot = pgprot_device(vm_get_page_prot(VM_READ | VM_WRITE | VM_SHARED));
+
+	WRITE_ONCE(per_cpu_ptr(&shadows, cpu)->window_pages[KPAC_WINDOW_PL],
+		   pte_val(pte_mkdirty(pfn_pte(PHYS_PFN(page), prot))));
+	dsb(ishst);
 }
 
 static u64 master_entry(const struct mm_struct *mm, unsigned int index)
@@ -331,7 +343,7 @@ static void create_window(struct mm_struct *mm)
 	window = kpac_mirroring ? find_free_slot(mm) : 0;
 	if (!window) {
 		WRITE_ONCE(kmm->no_window, true);
-		pr_notice_once("no free top-level slot for a mailbox in process %d; its rcsc requests use svc\n",
+		pr_notice_once("no free top-level slot for a mailbox in process %d; its rcsc and pacpl requests use svc\n",
 			       task_tgid_nr(current));
 		return;
 	}
@@ -340,13 +352,13 @@ static void create_window(struct mm_struct *mm)
 		kpac_shadow_attach(kmm, window);
 }
 
-/* The address of @mm's window, made now if it is of any use; or 0. */
-unsigned long kpac_window_open(struct mm_struct *mm)
+/* The address of @mm's window, or 0. With @create, one is made if there is none. */
+unsigned long kpac_window_open(struct mm_struct *mm, bool create)
 {
 	struct kpac_mm *kmm = READ_ONCE(mm->context.kpac);
 
 	if (!kmm || !(READ_ONCE(kmm->window) || READ_ONCE(kmm->no_window))) {
-		if (!kpacd_configured() || !kpac_mmap_write_trylock(mm))
+		if (!create || !kpac_mmap_write_trylock(mm))
 			return 0;
 		create_window(mm);
 		mmap_write_unlock(mm);

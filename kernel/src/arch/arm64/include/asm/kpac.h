@@ -48,6 +48,11 @@ struct kpac_thread {
 	/* failure.c. Both are kept by clone, and changed under task_lock(). */
 	unsigned int		failures;	/* under this key, in any process */
 	u64			key_id;		/* never used again */
+
+#ifdef CONFIG_KPAC_PACPL
+	unsigned long		pl_state;	/* of a check that the accelerator refused */
+	struct callback_head	pl_work;
+#endif
 };
 
 /* The low 16 bits of the syndrome are the immediate of the SVC. */

@@ -17,6 +17,9 @@
 /* In x8, makes either of the last two a version 2 request. */
 #define KPAC_REQUEST_V2		0x2000000ac
 
+/* In x8, makes the two before them ask for an accelerator instead of a mailbox. */
+#define KPAC_REQUEST_PL		0x3000000ac
+
 /*
  * In the top 16 bits of x14, for any of the last four: the low 48 are the
  * address of the site that asks. Only the report of a failure uses it.
@@ -32,6 +35,7 @@
 #define KPAC_HEADER_SIGN	16	/* routines in the key page, or 0 */
 #define KPAC_HEADER_AUTH	24
 #define KPAC_HEADER_PROOF	32	/* its complement, or 0 */
+#define KPAC_HEADER_PL		40	/* the accelerator's user page, or 0 */
 #define KPAC_HEADER_SETS	64
 
 /*
@@ -83,6 +87,11 @@
 /* Values of the status word. Zero means that no request is waiting. */
 #define KPAC_OP_SIGN		1
 #define KPAC_OP_AUTH		2
+
+/* Offsets in the accelerator's user page. Each register has 64 bits. */
+#define KPAC_PL_PLAIN		0x10
+#define KPAC_PL_TWEAK		0x18
+#define KPAC_PL_CIPHER		0x20
 
 /*
  * Bound system calls. The immediate is KPAC_CALL_BASE, XORed with a row for each
