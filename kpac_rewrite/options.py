@@ -12,6 +12,7 @@ class Mode(StrEnum):
     SVC = "svc"
     RCSC = "rcsc"
     CACHED = "cached"
+    PACPL = "pacpl"
 
 
 class Scope(StrEnum):

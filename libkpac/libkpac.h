@@ -34,7 +34,7 @@ static inline bool contains(struct range range, uintptr_t address)
 
 /* start.c */
 
-enum mode { MODE_CACHED, MODE_SVC, MODE_RCSC, MODES };
+enum mode { MODE_CACHED, MODE_SVC, MODE_RCSC, MODE_PACPL, MODES };
 enum reaction { REACTION_WARN, REACTION_EXIT, REACTION_IGNORE, REACTIONS };
 
 extern struct settings {

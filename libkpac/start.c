@@ -14,7 +14,7 @@ extern char **environ __attribute__((weak));
 
 struct settings settings;
 
-const char *const mode_names[MODES] = { "cached", "svc", "rcsc" };
+const char *const mode_names[MODES] = { "cached", "svc", "rcsc", "pacpl" };
 static const char *const reaction_names[REACTIONS] = { "warn", "exit", "ignore" };
 static const char *const switch_names[] = { "0", "1" };
 

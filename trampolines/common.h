@@ -222,9 +222,10 @@
 
 /*
  * Ask the kernel about the pointer in x17 and the modifier in x15. The result is in x16. The call
- * form keeps x14 and loses x17, and any other stub the other way round.
+ * form keeps x14 and loses x17, and any other stub the other way round. In such a stub, the macro
+ * \shortcut runs just before the svc, and is given a label to branch to if it has the answer.
  */
-	.macro	trap immediate, x8=NR_getpid
+	.macro	trap immediate, x8=NR_getpid, shortcut
 	mov	x16, x17
 	.cfi_remember_state
 	cfi_pointer_in 16
@@ -242,7 +243,11 @@
 	.else
 	cfi_pointer_in 15
 	.endif
+	.ifnb	\shortcut
+	\shortcut .Lanswered\@
+	.endif
 	checked_svc \immediate, \x8
+.Lanswered\@:
 	mov	x17, x15
 	.endif
 	.cfi_restore_state

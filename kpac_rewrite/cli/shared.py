@@ -105,8 +105,8 @@ rewrite_options = _bundle(
         type=click.Choice([mode.value for mode in Mode]),
         default=Options.mode.value,
         show_default=True,
-        help="How a request reaches the kernel: by a trap, through a service core, or from a "
-        "per-thread cache that seldom traps.",
+        help="How a request reaches the kernel: by a trap, through a service core, from a "
+        "per-thread cache that seldom traps, or through an FPGA's accelerator.",
     ),
     race_free=click.option(
         "--race-free",

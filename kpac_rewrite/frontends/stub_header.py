@@ -25,6 +25,7 @@ _ROLES = {
     # For each kind of site: where it must keep x16 and x17, and where they are spare.
     "cached": tuple(zip(_SAVING, ("sign_lean", "auth_lean", "auth_lean_return"), strict=True)),
     "rcsc": tuple(zip(_SAVING, _SAVING, strict=True)),
+    "pacpl": tuple(zip(_SAVING, _SAVING, strict=True)),
     "svc": (),
 }
 

@@ -156,10 +156,11 @@ def _record(plan: Plan, notices: set[Notice]) -> Record:
         binary.code.address(plan.guards),
         binary.code.at(plan.guards),
     )
+    detours_by_default = options.mode in (Mode.CACHED, Mode.PACPL)
     return Record(
         mode=options.mode,
         scope=options.scope,
-        race_free=options.race_free or (options.mode == Mode.CACHED and Form.CALL not in plan.form),
+        race_free=options.race_free or (detours_by_default and Form.CALL not in plan.form),
         add_signing=options.add_signing,
         on_stock_kernel=options.on_stock_kernel,
         notices=tuple(sorted(notices)),

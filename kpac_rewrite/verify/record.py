@@ -30,7 +30,7 @@ _TYPE = np.dtype(
     [("word", "<u4"), *((name, "u1") for name in ("kind", "form", "reason", "window"))]
 )
 _GUARD = struct.Struct("<QI")
-_MODES = (Mode.SVC, Mode.RCSC, Mode.CACHED)
+_MODES = (Mode.SVC, Mode.RCSC, Mode.CACHED, Mode.PACPL)
 _SCOPES = (Scope.ALL, Scope.STRONG, Scope.ARRAY, Scope.CHAR)
 
 

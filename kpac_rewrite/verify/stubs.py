@@ -2,7 +2,8 @@
 
 Nothing here knows the stubs that this release writes. The kernel ABI, which only grows, says which
 values count as an answer: one from svc or the key page, a matching entry in a cache of either
-version, or a reply in the mailbox. Where the kernel does not sign, it is the CPU's.
+version, or a reply from the mailbox or the accelerator. Where the kernel does not sign, it is the
+CPU's.
 """
 
 from __future__ import annotations
@@ -19,12 +20,13 @@ from .problems import Damage
 from .routines import Routine
 from .terms import Term, add
 
-_HASH, _MAILBOX, _SETS = 0, 8, 64
+_HASH, _MAILBOX, _ACCELERATOR, _SETS = 0, 8, 40, 64
 _KEY_SHIFT, _SET_SHIFT, _ENTRY_SIZE = 16, 5, 16
 _MASK_SHIFT, _POINTER_SHIFT, _FOLD_SHIFT = 44, 4, 10
 _STATUS, _PLAIN, _TWEAK, _CIPHER, _SPINS = 0, 8, 16, 24, 32
 _OP_SIGN, _OP_AUTH = 1, 2
-_TRAPS = {Mode.SVC: (0x9AE, 0x9AF), Mode.RCSC: (0x9AE, 0x9AF), Mode.CACHED: (0x9B0, 0x9B1)}
+_PL_PLAIN, _PL_TWEAK, _PL_CIPHER = 0x10, 0x18, 0x20
+_TRAPS = dict.fromkeys(Mode, (0x9AE, 0x9AF)) | {Mode.CACHED: (0x9B0, 0x9B1)}
 _PRESERVED = (*REGISTERS[19:30], "sp")
 _SAME_ADDRESS = (("sign", "x30"), ("xpaclri", "x30"))
 _MAX_FRAMES = 4
@@ -178,7 +180,7 @@ def _is_result(state: State, value: Term, contract: Contract) -> bool:
     answer = ("sign" if signing else "auth", pointer, modifier)
     if value == answer or (value == ("key page", *answer) and value in state.nonzero):
         return True
-    ask = _is_cached if contract.mode is Mode.CACHED else _is_reply
+    ask = {Mode.CACHED: _is_cached, Mode.PACPL: _is_accelerated}.get(contract.mode, _is_reply)
     return ask(state, value, signing, pointer, modifier)
 
 
@@ -244,6 +246,23 @@ def _is_reply(state: State, value: Term, signing: bool, pointer: Term, modifier:
     )
 
 
+def _is_accelerated(
+    state: State, value: Term, signing: bool, pointer: Term, modifier: Term
+) -> bool:
+    """Exactly two stores and a load, each by itself, and 0 is no answer."""
+    page = _header_field(state, _ACCELERATOR)
+    made = [
+        (access.mnemonic, offset, access.value)
+        for access in state.accesses
+        if (offset := terms.distance(access.address, page)) is not None
+    ]
+    tweak, result = ("str", _PL_TWEAK, modifier), ("ldr", _PL_CIPHER, value)
+    request = (
+        [("str", _PL_PLAIN, pointer), tweak] if signing else [tweak, ("str", _PL_CIPHER, pointer)]
+    )
+    return made == [*request, result] and value in state.nonzero
+
+
 def _check_step(state: State, stub: Routine, contract: Contract, trace_words: set[int]) -> None:
     recent = [access for access in state.accesses[-2:] if access.step == state.steps]
     routine, index = state.place
@@ -279,8 +298,13 @@ def _check_access(state: State, accesses: list[Access], contract: Contract) -> N
     offset = terms.distance(accesses[0].address, state.header)
     if state.header not in state.nonzero and not state.is_version_2:
         allowed = False
-    elif loads and len(accesses) == 1 and offset in (_HASH, _MAILBOX, *KEY_PAGE):
+    elif loads and len(accesses) == 1 and offset in (_HASH, _MAILBOX, _ACCELERATOR, *KEY_PAGE):
         allowed = True
+    elif contract.mode is Mode.PACPL:
+        page = _header_field(state, _ACCELERATOR)
+        registers = (_PL_CIPHER,) if loads else (_PL_PLAIN, _PL_TWEAK, _PL_CIPHER)
+        inside = all(terms.distance(access.address, page) in registers for access in accesses)
+        allowed = inside and page in state.nonzero
     elif contract.mode is Mode.CACHED:
         entries = _entries(state, *_operands(contract))
         allowed = accesses[0].mnemonic == "ldp" and accesses[0].address in entries

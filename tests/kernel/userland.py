@@ -17,6 +17,7 @@ _WORK = {
     "rcsc": Options(Mode.RCSC),
     "rcsc_race_free": Options(Mode.RCSC, race_free=True),
     "cached": Options(Mode.CACHED),
+    "pacpl": Options(Mode.PACPL),
     "cached_v1": None,  # By the first release, for version 1 of the kernel's ABI.
 }
 
@@ -51,7 +52,7 @@ def _stress_program():
         return program.read_bytes(), libraries
 
 
-def run_stress(mode, requests, rounds, **machine):
+def run_stress(mode, requests, rounds, key_page=True, **machine):
     """Run programs/stress.c with a hardened libc, and check that all went well."""
     base = Mode.CACHED if mode == "mixed" else Mode(mode)
     program, libraries = _stress_program()
@@ -66,9 +67,9 @@ def run_stress(mode, requests, rounds, **machine):
     # The work really was hardened in the way that was meant.
     if mode in ("svc", "rcsc"):
         assert counts["svc_ops"] + counts["rcsc_ops"] >= requests
-    else:
+    elif mode != "pacpl":
         assert counts["cache_evictions"] > 0 and counts["cache_reclaims"] > 0
-        assert (counts["log_entries"] > 0) == ("key_page=0" not in machine.get("append", ""))
+        assert (counts["log_entries"] > 0) == key_page
     if mode in ("rcsc", "mixed") and "hotplugs" in counts:
         assert counts["rcsc_ops"] + counts["rcsc_timeouts"] > 0
     return counts

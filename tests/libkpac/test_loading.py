@@ -142,7 +142,8 @@ def test_the_table_has_each_object_and_names_stay_text(results):
 
 
 def test_a_misspelt_mode_is_named_and_the_default_protects(results):
-    said = b"libkpac: KPAC_MODE=fast is not known, so cached is used; choose cached, svc or rcsc\n"
+    said = b"libkpac: KPAC_MODE=fast is not known, so cached is used; "
+    said += b"choose cached, svc, rcsc or pacpl\n"
     assert (results["misspelt"].status, results["misspelt"].stderr) == (SIGILL_STATUS, said)
 
 

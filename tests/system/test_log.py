@@ -15,7 +15,7 @@ pytestmark = pytest.mark.guest
 SOURCE = PROGRAMS / "victims.c"
 VICTIMS = {"first": "program", "second": "program", "in_library": "libvictim.so"}
 WAYS = {
-    **{mode: Options(mode) for mode in ("svc", "rcsc", "cached")},
+    **{mode: Options(mode) for mode in ("svc", "rcsc", "cached", "pacpl")},
     "rcsc race-free": Options("rcsc", race_free=True),
     **{f"{mode} added": Options(mode, add_signing=True) for mode in ("svc", "rcsc", "cached")},
 }

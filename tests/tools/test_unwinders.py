@@ -17,6 +17,7 @@ LIBDIR = "usr/lib/aarch64-linux-gnu"
 WAYS = {
     "cached": Options("cached"),
     "rcsc": Options("rcsc"),
+    "pacpl": Options("pacpl"),
     "rcsc-race-free": Options("rcsc", race_free=True),
     **{f"{mode}-added": Options(mode, add_signing=True) for mode in ("cached", "rcsc", "svc")},
 }

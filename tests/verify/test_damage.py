@@ -517,7 +517,7 @@ def test_hops(tmp_path):
     assert any("a branch leads into" in problem.text for problem in s.problems())
 
 
-@pytest.mark.parametrize("mode", ["svc", "rcsc", "cached"])
+@pytest.mark.parametrize("mode", ["svc", "rcsc", "cached", "pacpl"])
 def test_no_working_instruction_of_a_stub_can_be_dropped(subject, mode):
     """Moves and branches are left out: some only save time, or serve other callers."""
     working = {"add", "and", "bic", "bl", "eor", "ldp", "ldr", "orr", "stp", "str", "sub", "svc"}

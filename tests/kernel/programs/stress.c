@@ -1,5 +1,5 @@
 /*
- * stress MODE REQUESTS ROUNDS, where MODE is svc, rcsc, cached or mixed.
+ * stress MODE REQUESTS ROUNDS, where MODE is svc, rcsc, cached, pacpl or mixed.
  *
  * Hardened code runs while everything that can disturb a request happens to it. A wrong answer
  * ends in SIGILL, a crash or a wrong sum. It stops once it has made REQUESTS requests and each
@@ -277,6 +277,8 @@ static void prepare(const char *mode)
 	}
 	if (mixed || !strcmp(mode, "cached"))
 		chain.links[chain.length++] = work_cached;
+	if (mixed || !strcmp(mode, "pacpl"))
+		chain.links[chain.length++] = work_pacpl;
 	if (mixed)
 		chain.links[chain.length++] = work_cached_v1;
 	CHECK(chain.length);
