@@ -5,9 +5,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # A file's tests share their builds and boots, so they stay on one worker.
 PYTEST := $(BIN)/pytest --numprocesses auto --dist loadfile
-QUICK := not full and not kernels
+APART := not kernels and not pacpl
+QUICK := not full and $(APART)
 
-.PHONY: help setup kernel lint check test test-full test-wide test-kernels demo bench fuzz
+.PHONY: help setup kernel lint check test test-full test-wide test-kernels test-pacpl pacpl demo bench fuzz
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -37,13 +38,21 @@ test: lint kernel
 endif
 
 test-full: lint kernel ## All of that, and the long whole-system tests
-	$(PYTEST) -m "not kernels" $(ARGS)
+	$(PYTEST) -m "$(APART)" $(ARGS)
 
 test-wide: kernel ## Compare hundreds of Debian's packages before and after hardening
 	$(BIN)/python -m tests.wide $(ARGS)
 
 test-kernels: setup ## Build and test every kernel configuration
 	$(BIN)/pytest -m kernels $(ARGS)
+
+test-pacpl: ## Build QEMU with the simulated accelerator, and test hardened programs on it
+	@scripts/setup pacpl
+	$(BIN)/pytest -m pacpl $(ARGS)
+
+pacpl: ## Give the accelerator's timing bound and size; ARGS names a board's file
+	@scripts/setup pacpl
+	$(BIN)/python -m pacpl $(ARGS)
 
 demo: ## Stop attacks, then run Debian's bash hardened
 	@scripts/setup demo

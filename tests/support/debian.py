@@ -11,6 +11,7 @@ import os
 import platform
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 from kpac_rewrite.vm.host import cache_dir, digest, locked, make_once
@@ -93,6 +94,13 @@ def download_deb(package, suite=SUITE):
     return make_once(link, lambda to: os.link(_download([package], suite)[0], to))
 
 
+def unpack_source(package, suite, target):
+    """Debian's source package, with its patches applied."""
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        _apt(suite, "source", "--download-only", package, cwd=scratch, sources=True)
+        run_tool("dpkg-source", "--no-copy", "--extract", *Path(scratch).glob("*.dsc"), target)
+
+
 def package_files(package, suite=SUITE):
     """One package unpacked, without its dependencies."""
     return make_once(
@@ -151,8 +159,8 @@ def _mirror():
     return missing("a Debian mirror in apt's sources or in $KPAC_DEBIAN_MIRROR")
 
 
-def _apt(suite, *arguments, cwd=None):
-    state = cache_dir(suite, "apt")
+def _apt(suite, *arguments, cwd=None, sources=False):
+    state = cache_dir(suite, "apt-sources" if sources else "apt")
     command = ("apt-get", "-q", "-c", state / "apt.conf")
     with locked(state):
         if (state / "updated").exists():
@@ -160,13 +168,13 @@ def _apt(suite, *arguments, cwd=None):
                 return run_tool(*command, *arguments, cwd=cwd)
             except RuntimeError:  # The mirror drops the files that old lists name.
                 pass
-        _configure_apt(state, suite)
+        _configure_apt(state, suite, sources)
         run_tool(*command, "update", "--error-on=any")
         (state / "updated").touch()
         return run_tool(*command, *arguments, cwd=cwd)
 
 
-def _configure_apt(state, suite):
+def _configure_apt(state, suite, sources):
     """The host's settings stay in force for proxies and credentials, but not its hooks."""
     if not KEYRING.exists():
         missing(KEYRING)
@@ -175,6 +183,7 @@ def _configure_apt(state, suite):
     (state / "status").touch()
     (state / "sources.list").write_text(
         f"deb [signed-by={KEYRING} target=Packages] {_mirror()} {suite} main\n"
+        + f"deb-src [signed-by={KEYRING}] {_mirror()} {suite} main\n" * sources
     )
     (state / "apt.conf").write_text(f"""
         #clear APT::Update;

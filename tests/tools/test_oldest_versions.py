@@ -42,5 +42,5 @@ def test_the_lower_bounds_work(tmp_path):
     (packages / "tools.pth").write_text(sysconfig.get_path("purelib"))
     where = run_tool(python, "-c", "import lief; print(lief.__file__)")
     assert where.startswith(str(packages))
-    selection = ("-m", "not guest and not full", f"--basetemp={tmp_path}/scratch")
+    selection = ("-m", "not guest and not full and not pacpl", f"--basetemp={tmp_path}/scratch")
     run_tool(python, "-m", "pytest", "-q", *selection, *TESTS, cwd=REPOSITORY)
