@@ -22,7 +22,7 @@ static uint32_t *svcs;	/* "svc #n; ret" for each n. */
 
 static uint16_t code_of(unsigned int number)
 {
-	static const uint16_t rows[] = { KPAC_CALL_ROWS };
+	static const uint16_t rows[] = KPAC_CALL_ROWS;
 	uint16_t code = KPAC_CALL_BASE;
 
 	for (size_t bit = 0; bit < ARRAY_SIZE(rows); bit++)

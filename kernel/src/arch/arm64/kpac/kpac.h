@@ -204,7 +204,11 @@ extern bool kpac_pl_ready;
 void kpac_pl_hand_over(struct task_struct *next);
 void kpac_pl_fallback(void);
 void kpac_pl_forget_failure(void);
-static inline void kpac_pl_clone(struct kpac_thread *child) { child->pl_state = 0; }
+
+static inline void kpac_pl_clone(struct kpac_thread *child)
+{
+	child->pl_state = 0;
+}
 #else
 #define kpac_pl_ready	false
 

@@ -46,7 +46,7 @@ asmlinkage long __arm64_sys_ni_syscall(const struct pt_regs *regs);
 
 static u16 code_of(unsigned int number)
 {
-	static const u16 rows[] = { KPAC_CALL_ROWS };
+	static const u16 rows[] = KPAC_CALL_ROWS;
 	u16 code = KPAC_CALL_BASE;
 
 	for (int bit = 0; bit < ARRAY_SIZE(rows); bit++)
@@ -218,13 +218,14 @@ int kpac_syscall_trace_enter(struct pt_regs *regs)
 	bool is_traced = current->ptrace;
 	int asked = regs->syscallno;
 	int chosen = syscall_trace_enter(regs);
-	const char *objection;
+	const char *objection = NULL;
 
 	if (is_compat_task())
 		return chosen;
 
-	if (test_thread_flag(TIF_KPAC_STRICT) && chosen != NO_SYSCALL &&
-	    (objection = strict_objection(regs))) {
+	if (test_thread_flag(TIF_KPAC_STRICT) && chosen != NO_SYSCALL)
+		objection = strict_objection(regs);
+	if (objection) {
 		refuse(regs, objection);
 		chosen = NO_SYSCALL;
 	}

@@ -69,7 +69,10 @@ do {										\
 		/* Before the call, so that a cloned child has it too. */	\
 		regs->regs[16] = current->thread.kpac.proof;			\
 		kpac_dispatch_to(regs, __entry.handler, dispatch);		\
-	} else if ((__entry.handler = kpac_svc_examine(regs))) {		\
+		break;								\
+	}									\
+	__entry.handler = kpac_svc_examine(regs);				\
+	if (__entry.handler) {							\
 		regs = current_pt_regs();					\
 		kpac_dispatch_to(regs, __entry.handler, dispatch);		\
 	}									\
