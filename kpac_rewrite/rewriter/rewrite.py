@@ -57,10 +57,12 @@ def _rewrite(
     """`trapping` has the regions that an earlier try could serve only by an svc in place."""
     with timed("select"):
         subject = Subject(binary, facts, select(binary, facts, options, path, trapping), options)
+    with timed("bind"):
+        bindings = bind(binary, facts, subject.selection, options, path)
     with timed("plan"):
         plan, saved = fit_added(forms.choose(subject))
         plan, framed = fit_to_rules(plan)
-        plan = replace(plan, bindings=bind(binary, facts, subject.selection, options, path))
+        plan = replace(plan, bindings=bindings)
     binds = plan.bindings.change_code or plan.is_strict
     if not _has_sites(plan) and np.all(plan.form == Form.SKIPPED) and not binds:
         notices = {Notice.NO_SITES} if _was_built_without_pac(plan) else set()

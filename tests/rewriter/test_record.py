@@ -68,7 +68,7 @@ def test_a_record_is_written_as_documented():
     "changes",
     [
         {"version": 3},
-        {"SYSC": "00"},
+        {"NEXT": "00"},
         {"HEAD": f"09 01 0100 02000000 {PLACES}"},
         {"HEAD": f"01 01 0080 02000000 {PLACES}"},
         {"TYPE": CHUNKS["TYPE"].replace("01011100", "01091100")},

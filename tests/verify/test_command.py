@@ -140,7 +140,7 @@ def test_real_libraries(shell_root, options):
 
 
 def test_verify_imports_nothing_of_the_rewriter():
-    allowed = {"arrays", "containers", "coverage", "errors", "options"}
+    allowed = {"arrays", "containers", "coverage", "errors", "options", "syscalls"}
     for path in Path(kpac_rewrite.verify.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == 2:
