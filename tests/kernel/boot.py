@@ -49,7 +49,8 @@ def boot(files, commands, *, timeout=900, append="", qemu_arguments=(), **machin
     require(qemu.QEMU)
     script = "".join("\t".join(map(str, argv)) + "\n" for argv in commands.values())
     files = files | {"init": static_program("init"), "commands": script.encode()}
-    machine = qemu.Machine(append=f"panic_on_warn=1 {append}", **machine)
+    # With the default size, a long test can push the boot's lines out of the log.
+    machine = qemu.Machine(append=f"panic_on_warn=1 log_buf_len=1M {append}", **machine)
     kernel = machine.kernel or default_kernel()
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -77,7 +77,7 @@ def test_a_check_that_fails_during_the_boot_is_reported(tmp_path):
     victim = cross_compile(REPOSITORY / "examples/demo/victim.c", root / "victim", "-static")
     harden_file(victim, victim, Options())
     said = boot(root, status=1).stderr
-    assert "failed checks of a return address: 1\n" in said and "site /victim+0x" in said
+    assert "failed checks: 1\n" in said and "site /victim+0x" in said
 
 
 @pytest.mark.guest
