@@ -75,8 +75,10 @@ def test_immediates_are_far_from_each_other_and_from_those_of_requests():
 
 
 def test_the_kernel_the_rewriter_and_verify_know_the_same_immediates():
-    defines = dict(re.findall(r"#define KPAC_CALL_(\w+)\s+(.*)", ABI_HEADER.read_text()))
-    base, rows = int(defines["BASE"], 0), [int(row, 0) for row in defines["ROWS"].split(",")]
+    header = ABI_HEADER.read_text().replace("\\\n", "")
+    defines = dict(re.findall(r"#define KPAC_CALL_(\w+)\s+(.*)", header))
+    base = int(defines["BASE"], 0)
+    rows = [int(row, 0) for row in defines["ROWS"].strip("{}").split(",")]
     assert [immediate(1 << bit, True) ^ base for bit in range(9)] == rows
     assert immediate(0, False) ^ base == int(defines["UNPROVED"], 0)
     for proved in (True, False):
