@@ -156,7 +156,9 @@ TEST(header_is_read_only_and_neither_page_executes)
 	CHECK(killed_by(IN_CHILD(*(volatile u64 *)&shared->hash = 1), SIGSEGV));
 	CHECK(killed_by(IN_CHILD(((void (*)(void))mailbox)()), SIGSEGV));
 	CHECK(killed_by(IN_CHILD(((void (*)(void))shared)()), SIGSEGV));
-	CHECK(killed_by(IN_CHILD(((volatile char *)mailbox)[2 * PAGE]), SIGSEGV));	/* past any accelerator */
+	if (!*(u64 *)((char *)shared + KPAC_HEADER_PL))
+		CHECK(killed_by(IN_CHILD(((volatile char *)mailbox)[PAGE]), SIGSEGV));
+	CHECK(killed_by(IN_CHILD(((volatile char *)mailbox)[2 * PAGE]), SIGSEGV));
 }
 
 static void write_garbage(volatile u64 *words)
