@@ -23,9 +23,7 @@ def test_one_mode(mode):
 
 @pytest.mark.full
 def test_without_the_key_page():
-    run_stress(
-        "cached", requests=2_000_000, rounds=10, smp=4, key_page=False, append="kpac.key_page=0"
-    )
+    run_stress("cached", requests=2_000_000, rounds=10, smp=4, append="kpac.key_page=0")
 
 
 @pytest.mark.full

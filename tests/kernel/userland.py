@@ -52,7 +52,7 @@ def _stress_program():
         return program.read_bytes(), libraries
 
 
-def run_stress(mode, requests, rounds, key_page=True, **machine):
+def run_stress(mode, requests, rounds, **machine):
     """Run programs/stress.c with a hardened libc, and check that all went well."""
     base = Mode.CACHED if mode == "mixed" else Mode(mode)
     program, libraries = _stress_program()
@@ -69,7 +69,7 @@ def run_stress(mode, requests, rounds, key_page=True, **machine):
         assert counts["svc_ops"] + counts["rcsc_ops"] >= requests
     elif mode != "pacpl":
         assert counts["cache_evictions"] > 0 and counts["cache_reclaims"] > 0
-        assert (counts["log_entries"] > 0) == key_page
+        assert (counts["log_entries"] > 0) == ("key_page=0" not in machine.get("append", ""))
     if mode in ("rcsc", "mixed") and "hotplugs" in counts:
         assert counts["rcsc_ops"] + counts["rcsc_timeouts"] > 0
     return counts

@@ -182,7 +182,8 @@ def test_exceptions_and_other_ways_out_of_a_function(board, tmp_path):
 @pytest.mark.parametrize("mode", ["pacpl", "mixed"])
 def test_stress(board, mode):
     with board() as machine:
-        counts = run_stress(mode, 1_000_000, rounds=5, key_page=False, kernel=machine["kernel"])
+        options = {"kernel": machine["kernel"], "append": "kpac.key_page=0"}  # QARMA has none.
+        counts = run_stress(mode, 1_000_000, rounds=5, **options)
     assert mode == "mixed" or counts["svc_ops"] < counts["requests"] / 20
 
 
