@@ -158,6 +158,10 @@ TEST(an_announcement_binds_an_open_site)
 	CHECK(MAKE(announced, .x8 = SYS_getppid).x16 == proof());
 	CHECK(REFUSED(MAKE(announced, .x8 = SYS_getppid, .x17 = in_x17)));
 	CHECK(REFUSED(MAKE(announced, .x8 = KPAC_CALL_ANNOUNCED, .x17 = in_x17)));
+	CHECK(REFUSED(MAKE(code_of(SYS_getppid), .x8 = SYS_getpid, .x17 = in_x17)));
+	CHECK(!MAKE(announced ^ KPAC_CALL_UNPROVED, .x8 = SYS_getpid, .x17 = in_x17).x16);
+	CHECK(MAKE(announced, .x8 = SYS_getpid + KPAC_CALL_NUMBERS,
+		   .x17 = in_x17 + KPAC_CALL_NUMBERS).x0 == (u64)-ENOSYS);
 
 	CHECK(MAKE(open, .x8 = SYS_getpid, .x15 = in_x15, .announces_in_x15 = true).x16 == proof());
 	CHECK(MAKE(open, .x8 = SYS_getppid, .x15 = in_x15, .x17 = in_x17).x16 == proof());

@@ -85,10 +85,20 @@ class Debugger:
         self.ask("D")
 
 
-def test_a_redirected_dispatch_is_caught_when_bound_and_not_before():
+@pytest.mark.parametrize(
+    ("way", "function", "binding"),
+    [
+        ("setuid", "setuid", "bound to 146"),
+        ("by_caller", "any_call", "its caller announces"),
+        ("by_syscall", "syscall", "makes any call"),
+    ],
+    ids=("number", "callers", "open"),
+)
+def test_a_redirected_dispatch_is_caught_when_bound_and_not_before(way, function, binding):
+    """The kernel has a path of its own for each of these bindings."""
     machine = {"append": "nokaslr", "smp": 1}
-    files = {"plain": built("drop.c", "-static"), "symbols": built("symbols.c", "-static")}
-    files["bound"] = bound(files["plain"])
+    files = {"plain": built("drop.c", "-static", f"-DDROP={way}")}
+    files |= {"bound": bound(files["plain"]), "symbols": built("symbols.c", "-static")}
     names = ("__arm64_sys_setuid", "__arm64_sys_getpid")
     results, _ = boot(files, {"calm": ["/bound"], 0: ["/symbols", *names]}, **machine)
     assert results["calm"].text == "went on as 65534\n"
@@ -111,7 +121,8 @@ def test_a_redirected_dispatch_is_caught_when_bound_and_not_before():
     assert outcomes == [(0, "went on as 0\n")] * 2 + [(SIGILL_STATUS, "")] * 2
     lines = re.findall(r"system call violation at pc \w+: (.*), x8 92, site /bound\+(\w+)", log)
     assert [cause for cause, _ in lines] == ["wrong handler", "no handler ran"]
-    assert "setuid" in list(explain(files["bound"], int(lines[0][1], 16), Options(), None))[2]
+    explained = list(explain(files["bound"], int(lines[0][1], 16), Options(), None))
+    assert function in explained[2] and binding in "".join(explained)
 
 
 def test_the_log_leads_from_a_stub_to_its_function():

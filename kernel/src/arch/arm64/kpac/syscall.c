@@ -6,7 +6,7 @@
  * given a proof in x16, without which its stub does not go on. Each handler
  * leaves its address in the registers, and that is compared afterwards.
  *
- * <asm/kpac_syscall.h> has the usual case. All else comes here.
+ * <asm/kpac_syscall.h> has the usual cases. All else comes here.
  */
 #include <linux/init.h>
 #include <linux/mm.h>
@@ -64,9 +64,8 @@ static int __init kpac_calls_init(void)
 		kpac_calls[number].handler = exists ? (unsigned long)sys_call_table[number] :
 						      NO_HANDLER;
 	}
-	/* Else an x8 that had been turned into one of these would pass as the usual case. */
-	kpac_calls[KPAC_CALL_OPEN].key |= BIT(32);
-	kpac_calls[KPAC_CALL_ANNOUNCED].key |= BIT(32);
+	kpac_calls[KPAC_CALL_OPEN].key |= KPAC_CALL_NO_NUMBER;
+	kpac_calls[KPAC_CALL_ANNOUNCED].key |= KPAC_CALL_NO_NUMBER;
 	return 0;
 }
 early_initcall(kpac_calls_init);

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Bound system calls, as kernel/syscall.c sees them. The usual case, a site with
- * one number whose call goes as it should, is all here. kpac/syscall.c has the rest.
+ * Bound system calls, as kernel/syscall.c sees them. The usual cases are all here:
+ * a call that goes as it should, from a site with one number or as its caller has
+ * announced. kpac/syscall.c has the rest.
  */
 #ifndef __ASM_KPAC_SYSCALL_H
 #define __ASM_KPAC_SYSCALL_H
@@ -27,18 +28,30 @@ extern struct kpac_call {
 	unsigned long handler;
 } kpac_calls[KPAC_CALL_NUMBERS];
 
+/* In the keys of the two entries that name no call. Else an x8 of 400 or 401 would match them. */
+#define KPAC_CALL_NO_NUMBER	BIT(32)
+
 unsigned long kpac_svc_examine(struct pt_regs *regs);
 void kpac_svc_doubt(struct pt_regs *regs, unsigned long handler);
 int kpac_syscall_trace_enter(struct pt_regs *regs);
 
-/* The table is aligned to its size, which saves two instructions. */
-static __always_inline struct kpac_call kpac_call_of(unsigned long esr)
+/* By the low bits of @number. The table is aligned to its size, which saves two instructions. */
+static __always_inline struct kpac_call kpac_call_of(unsigned long number)
 {
 	struct kpac_call call;
 
 	asm("adrp %0, kpac_calls; bfi %0, %2, #4, #9; ldp %0, %1, [%0]"
-	    : "=&r"(call.key), "=r"(call.handler) : "r"(esr));
+	    : "=&r"(call.key), "=r"(call.handler) : "r"(number));
 	return call;
+}
+
+/* @key is that of the immediate's entry. The C library's cancellable calls all come this way. */
+static __always_inline bool kpac_is_as_announced(const struct pt_regs *regs, unsigned long esr,
+						 unsigned long key)
+{
+	return (esr ^ key) == (KPAC_CALL_ANNOUNCED | KPAC_CALL_NO_NUMBER) &&
+	       (regs->regs[17] ^ regs->regs[8]) == (u64)KPAC_ANNOUNCEMENT_TAG << 48 &&
+	       regs->regs[8] < KPAC_CALL_NUMBERS;
 }
 
 /* Across a call, a variable costs less there than in a register that must first be saved. */
@@ -55,6 +68,7 @@ do {										\
 		kpac_svc_doubt(__call.of, __call.handler);			\
 } while (0)
 
+/* The slow path finds @regs anew, so that the others need not keep it in a second register. */
 #define kpac_watch_svc(regs, dispatch)						\
 do {										\
 	unsigned long __esr = kpac_svc_trail(regs);				\
@@ -71,7 +85,13 @@ do {										\
 		kpac_dispatch_to(regs, __entry.handler, dispatch);		\
 		break;								\
 	}									\
-	__entry.handler = kpac_svc_examine(regs);				\
+	if (kpac_is_as_announced(regs, __esr, __entry.key)) {			\
+		regs->regs[16] = current->thread.kpac.proof;			\
+		__entry = kpac_call_of(regs->regs[17]);				\
+		kpac_dispatch_to(regs, __entry.handler, dispatch);		\
+		break;								\
+	}									\
+	__entry.handler = kpac_svc_examine(current_pt_regs());			\
 	if (__entry.handler) {							\
 		regs = current_pt_regs();					\
 		kpac_dispatch_to(regs, __entry.handler, dispatch);		\
