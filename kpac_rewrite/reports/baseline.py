@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import KpacError
 from ..options import Scope
 from ..results import COLUMNS, Counts
+from ..syscalls import SyscallCounts
 
 FORMAT = "kpac-rewrite-report"
 VERSION = 1
@@ -28,6 +29,7 @@ class Before:
     package: str
     scope: Scope | None
     counts: Counts | None
+    strict_syscalls: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def load(path: str) -> Baseline:
 def _without_detail(record: dict[str, Any]) -> dict[str, Any]:
     record.pop("by_function", None)
     record.pop("skipped_sites", None)
+    record.pop("syscall_sites", None)
     return record
 
 
@@ -76,7 +79,7 @@ def _typed(record: Any, key: str, kind: type) -> Any:
     if kind is int and isinstance(value, float) and value.is_integer():
         value = int(value)
     if type(value) is not kind or (isinstance(value, int) and value < 0):
-        wanted = {int: "a count", str: "a string", list: "a list"}[kind]
+        wanted = {int: "a count", str: "a string", list: "a list", bool: "true or false"}[kind]
         raise ValueError(f"{key} is {json.dumps(value)[:40]}, not {wanted}")
     return value
 
@@ -97,5 +100,11 @@ def _file(record: Any) -> Before:
             for key in ("protected", "missed", "out_of_scope", "unsigned")
         },
         left_out_functions=_typed({"left_out": 0, **functions}, "left_out", int),
+        syscalls=_syscalls(record["syscalls"]) if "syscalls" in record else SyscallCounts(),
     )
-    return Before(path, container, package, Scope(record["scope"]), counts)
+    is_strict = _typed({"strict_syscalls": False, **record}, "strict_syscalls", bool)
+    return Before(path, container, package, Scope(record["scope"]), counts, is_strict)
+
+
+def _syscalls(record: Any) -> SyscallCounts:
+    return SyscallCounts(*(_typed(record, key, int) for key in SyscallCounts._fields))

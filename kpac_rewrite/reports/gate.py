@@ -12,6 +12,7 @@ from ..coverage import ADD_SIGNING, Reason
 from ..names import printable
 from ..options import Scope
 from ..results import MISSED, Counts, FileResult, Results, Status, percent, plural
+from ..syscalls import SyscallCounts
 from .baseline import Baseline, Before
 
 _STRICTER = (Reason.UNPROVEN_CODE, Reason.FOREIGN_ADDRESS, Reason.OTHER_SP, Reason.UNCHECKED_RETURN)
@@ -165,10 +166,11 @@ def _compare(before: Before, now: FileResult) -> Iterator[str]:
     if old is None:
         return
     if new is None:
-        if old.protected:
+        if old.protected or old.syscalls.bound:
             state = "failed" if now.status == Status.FAILED else "left alone"
             yield f"was protected and is now {state}: {now.reason}"
         return
+    yield from _compare_syscalls(before, old.syscalls, now, new.syscalls)
     if old.protected and not new.has_signing:
         yield f"had {plural(old.protected, 'protected site')} and now has no sites; {ADD_SIGNING}"
         return
@@ -188,6 +190,24 @@ def _compare(before: Before, now: FileResult) -> Iterator[str]:
     all_sites, all_before = new.wanted + new.out_of_scope, old.wanted + old.out_of_scope
     if _lost_ground(new.excluded, all_sites, old.excluded, all_before):
         yield f"sites left out by name rose from {old.excluded:,} to {new.excluded:,}"
+
+
+def _compare_syscalls(
+    before: Before, old: SyscallCounts, now: FileResult, new: SyscallCounts
+) -> Iterator[str]:
+    if before.strict_syscalls and not now.strict_syscalls:
+        yield "no longer refuses unbound system calls; add --strict-syscalls"
+    if not old.bound:
+        return
+    if not now.bind_syscalls:
+        yield f"had {plural(old.bound, 'bound system call')} and now has none; add --bind-syscalls"
+        return
+    for flaw, count, count_before in (
+        ("may make any call", new.open + new.left_alone, old.open + old.left_alone),
+        ("may be skipped", new.unchecked + new.left_alone, old.unchecked + old.left_alone),
+    ):
+        if _lost_ground(count, new.total, count_before, old.total):
+            yield f"system call sites that {flaw} rose from {count_before:,} to {count:,}"
 
 
 def _judge_new(now: FileResult, totals: Counts) -> Iterator[str]:

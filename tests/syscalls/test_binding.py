@@ -13,7 +13,7 @@ from kpac_rewrite.rewriter.forms.syscall import immediate
 from kpac_rewrite.syscalls import SyscallCounts, listed
 from kpac_rewrite.verify import verify
 from kpac_rewrite.verify.bindings import SVC, number_in
-from tests.cli.helpers import kpac, put, report
+from tests.cli.helpers import kpac, make_tree, program, put, report
 from tests.kernel.selftests import ABI_HEADER
 from tests.reports.samples import SCHEMA, closed
 from tests.rewriter.kinds import musl_loader
@@ -125,6 +125,37 @@ def test_reports_count_and_list_them(tmp_path):
     assert "8 of 16 bound to one number, 3 to a few, 1 by callers, 3 open, 1 left alone" in text
     assert "bound to 172 or 178, in selected\n" in text
     assert "syscalls" not in json.dumps(report(path)["totals"])
+
+
+STRICT = [FLAG, "--strict-syscalls"]
+LOSSES = {
+    "nothing": (STRICT, []),
+    "strict": ([FLAG], ["no longer refuses unbound system calls; add --strict-syscalls"]),
+    "binding": ([], ["--strict-syscalls", "had 15 bound system calls and now has none"]),
+    "a function": (
+        [*STRICT, "--unprotect=selected"],
+        ["may make any call rose from 4 to 5", "may be skipped rose from 3 to 4"],
+    ),
+    "the file": ([*STRICT, "--exclude=shapes"], ["was protected and is now left alone"]),
+}
+
+
+@pytest.mark.parametrize("lost", LOSSES)
+def test_a_baseline_notices_what_is_lost(tmp_path, lost):
+    flags, complaints = LOSSES[lost]
+    tree = make_tree(tmp_path / "tree", {"shapes": built("shapes.S"), "app": program()})
+    kpac("report", tree, *STRICT, "-o", tmp_path / "old.json")
+    done = kpac(
+        "report", tree, *flags, "--baseline", tmp_path / "old.json", status=lost != "nothing"
+    )
+    said = [line for line in done.stderr.splitlines() if "shapes: " in line]
+    assert len(said) == len(complaints) and all(map(str.__contains__, said, complaints)), said
+
+
+def test_binding_for_the_first_time_is_no_regression(tmp_path):
+    path = put(tmp_path / "shapes", built("shapes.S"))
+    kpac("report", path, "-o", tmp_path / "old.json")
+    assert "gate" not in kpac("report", path, *STRICT, "--baseline", tmp_path / "old.json").stderr
 
 
 def test_explain_tells_the_binding():
