@@ -48,7 +48,7 @@ static void install_window(void *mm)
 }
 
 /* Threads that are running now would read the address before their CPUs map it. */
-static void show_mailbox(struct kpac_mm *kmm, struct kpac_header *common)
+static void show_window(struct kpac_mm *kmm, struct kpac_header *common)
 {
 	unsigned long window = READ_ONCE(kmm->window);
 
@@ -80,7 +80,7 @@ static void common_create(struct kpac_mm *kmm)
 		return;
 	}
 
-	show_mailbox(kmm, header);
+	show_window(kmm, header);
 	show_proof(header);
 	smp_store_release(&kmm->common, header);	/* see common_of() */
 }
@@ -183,7 +183,7 @@ void kpac_header_add_proof(void)
 }
 
 /* Give the current thread a header that names the mailbox in @window, and any accelerator. */
-void kpac_header_add_mailbox(unsigned long window)
+void kpac_header_add_window(unsigned long window)
 {
 	struct kpac_thread *thread = &current->thread.kpac;
 	struct kpac_mm *kmm = current->mm->context.kpac;
@@ -191,7 +191,7 @@ void kpac_header_add_mailbox(unsigned long window)
 	struct kpac_header *header = common_of(kmm);
 
 	if (header)
-		show_mailbox(kmm, header);
+		show_window(kmm, header);
 	thread->header = header ? kpac_common_header(kmm) : kpac_tagged(window, 0);
 
 	if (!table || !kpac_table_trylock(table))

@@ -174,7 +174,7 @@ char *kpac_describe_site(unsigned long site);
 unsigned long kpac_common_header(const struct kpac_mm *kmm);
 void kpac_common_free(struct kpac_mm *kmm);
 void kpac_header_name_window(struct kpac_header *header, unsigned long window);
-void kpac_header_add_mailbox(unsigned long window);
+void kpac_header_add_window(unsigned long window);
 void kpac_header_add_proof(void);
 
 /* keypage.c */

@@ -111,17 +111,19 @@ static void wipe(struct kpac_client *client)
 	publish_spins(client);
 }
 
-/* With interrupts off: wipe, and answer with @key from now on. */
-static void hand_over(const struct kpac_key *key)
+/* With interrupts off: from now on kpacd and any accelerator serve @tsk, or nobody. */
+static void hand_over(struct task_struct *tsk)
 {
 	struct kpac_client *client = this_cpu_ptr(&clients);
 
+	kpac_pl_hand_over(tsk);
+
 	/* Only this CPU writes the field. */
-	if (!key && !client->key)
+	if (!tsk && !client->key)
 		return;
 
 	raw_spin_lock(&client->lock);
-	client->key = key;
+	client->key = tsk ? &tsk->thread.kpac.key : NULL;
 	wipe(client);
 	raw_spin_unlock(&client->lock);
 }
@@ -155,11 +157,9 @@ void kpac_thread_switch(struct task_struct *next)
 {
 	if (has_window(next)) {
 		kpac_shadow_install(next);
-		hand_over(&next->thread.kpac.key);
-		kpac_pl_hand_over(next);
+		hand_over(next);
 	} else {
 		hand_over(NULL);
-		kpac_pl_hand_over(NULL);
 	}
 }
 
@@ -167,7 +167,6 @@ void kpac_mailbox_close(void)
 {
 	local_irq_disable();
 	hand_over(NULL);
-	kpac_pl_hand_over(NULL);
 	local_irq_enable();
 }
 
@@ -211,7 +210,7 @@ void kpac_mailbox_fallback(void)
 	if (!window)
 		return;
 
-	kpac_header_add_mailbox(window);
+	kpac_header_add_window(window);
 
 	preempt_disable();
 	client = this_cpu_ptr(&clients);

@@ -140,7 +140,7 @@ void kpac_pl_fallback(void)
 	if (!window)
 		return;
 
-	kpac_header_add_mailbox(window);
+	kpac_header_add_window(window);
 	kpac_cancel_request();
 }
 
