@@ -8,8 +8,9 @@ from itertools import pairwise
 
 import pytest
 
-from kpac_rewrite import Form, Notice, harden_file
+from kpac_rewrite import Form, Notice, Options, harden_file
 from kpac_rewrite.verify import verify
+from tests.cli.helpers import put
 from tests.rewriter import helpers, kinds
 from tests.rewriter.helpers import PROGRAMS, VARIANTS, hardened_copy
 from tests.rewriter.kinds import LIBRARY_KINDS, PROGRAM_KINDS, command
@@ -192,6 +193,39 @@ def test_stubs_that_fill_the_old_tables_space_survive_later_tools(system_root, t
     commands = {name: [f"./{name}", "-c", "echo {1..3}"] for name in ("bash", *LATER_TOOLS)}
     for result in run_batch(commands, root=system_root, cwd=tmp_path).values():
         assert (result.status, result.text) == (0, "1 2 3\n")
+
+
+def pages_around(start, size, segment):
+    """Those that faults in these bytes map."""
+    windows = {at >> 16 for at in range(start, start + size, 4)}
+    pages = range(segment["p_vaddr"] >> 12, (segment["p_vaddr"] + segment["p_memsz"] - 1 >> 12) + 1)
+    return sum(page >> 4 in windows for page in pages)
+
+
+@pytest.mark.guest
+def test_stubs_and_tables_take_the_order_that_maps_fewer_pages(system_root, tmp_path):
+    original, stubs_last = system_root / kinds.LIBDIR / "libc.so.6", {}
+    for name, options in {**VARIANTS, "bound": Options(bind_syscalls=True)}.items():
+        harden_file(original, tmp_path / name, options)
+        elf = helpers.parse((tmp_path / name).read_bytes())
+        stubs, tables = map(elf.get_section_by_name, (".kpac.text", ".eh_frame"))
+        *_, top = elf.iter_segments("PT_LOAD")
+        if stubs and top.section_in_segment(stubs) and top.section_in_segment(tables):
+            stubs_last[name] = stubs["sh_addr"] > tables["sh_addr"]
+            other = stubs["sh_addr"] + tables["sh_size"] * (-1 if stubs_last[name] else 1)
+            pages = [pages_around(at, stubs["sh_size"], top) for at in (stubs["sh_addr"], other)]
+            assert pages[0] <= pages[1], name
+    assert any(stubs_last.values())
+
+    chosen = tmp_path / max(stubs_last, key=stubs_last.get)
+    assert complaints(chosen) - {"No errors"} <= complaints(original)
+    for tool, argv in LATER_TOOLS.items():
+        copy = put(tmp_path / tool / "libc.so.6", chosen.read_bytes())
+        run_tool(*argv, copy)
+        assert not verify(copy.read_bytes()).problems, tool
+    commands = {tool: f"LD_LIBRARY_PATH={tool} bash -c 'echo {{1..3}}'" for tool in LATER_TOOLS}
+    for result in run_batch(commands, root=system_root, cwd=tmp_path).values():
+        assert (result.status, result.text) == (0, "1 2 3\n") and result.stats["svc_ops"]
 
 
 @pytest.mark.guest
