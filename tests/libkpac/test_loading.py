@@ -125,10 +125,12 @@ def test_stubs_go_with_their_library(results):
     assert results["cached", "reloaded"].text == "0 left\n"
 
 
-def test_the_log_names_the_function(directory, results):
-    sites = re.findall(r"site \S*/plugin\.so\+(0x\w+) ", results["table"].log)
-    function = symbols((directory / "plugin.so").read_bytes())["in_plugin"]
-    assert len(sites) >= 3 and all(int(site, 16) in function for site in sites[:3])
+@pytest.mark.parametrize("mode", MODES)
+def test_the_log_names_the_function(directory, mode):
+    """In a boot of its own, since the kernel logs only ten failures in five seconds."""
+    (result,) = run(directory, {0: host("plugin", "./plugin.so", mode=mode)}).values()
+    (site,) = re.findall(r"site \S*/plugin\.so\+(0x\w+) ", result.log)
+    assert int(site, 16) in symbols((directory / "plugin.so").read_bytes())["in_plugin"]
 
 
 def test_the_table_has_each_object_and_names_stay_text(results):
