@@ -34,7 +34,7 @@ def time_on_board(shell, setup, modes):
     outputs = {}
     for mode in (ORIGINAL, *modes):
         print(f"{mode}: timing on the board", file=sys.stderr)
-        results = _run(shlex.split(shell), setup.tree(mode), setup.commands(REPEATS))
+        results = run_in_chroot(shlex.split(shell), setup.tree(mode), setup.commands(REPEATS))
         check(results, mode, outputs)
         for name in setup.workloads:
             best = min(results[name, run + 1].elapsed_ns for run in range(REPEATS))
@@ -42,7 +42,7 @@ def time_on_board(shell, setup, modes):
     return figures
 
 
-def _run(shell, tree, commands):
+def run_in_chroot(shell, tree, commands):
     environment = " ".join(f"{name}={value}" for name, value in ENVIRONMENT.items())
     script = _SCRIPT.format(environment=environment, count=len(commands), timeout=TIMEOUT)
     with tempfile.TemporaryDirectory() as scratch:

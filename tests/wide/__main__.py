@@ -21,7 +21,8 @@ def parse_arguments():
     add = parser.add_argument
     add("globs", nargs="*", metavar="GLOB", help="run these cases or groups only, without verify")
     add("--suite", choices=SUITES, default=debian.SUITE, help="the release of Debian")
-    add("--race-free", action="store_true", help="harden with --race-free")
+    for flag in ("--race-free", "--bind-syscalls"):
+        add(flag, dest="flags", action="append_const", const=flag, help=f"harden with {flag}")
     add("--again", action="store_true", help="run the cases even if their outcomes are saved")
     add("--originals", action="store_true", help="harden nothing; show the originals that fail")
     return parser.parse_args()
@@ -73,7 +74,7 @@ def main(arguments):
         return 0
 
     step("Hardening")
-    after = trees.hardened(suite, before, ["--race-free"] * arguments.race_free)
+    after = trees.hardened(suite, before, sorted(arguments.flags or ()))
     step(f"Running the hardened programs in {after.root}")
     results = runs.outcomes(suite, after, working, slowdown=runs.SLOWDOWN, again=arguments.again)
 
