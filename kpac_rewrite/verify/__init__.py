@@ -99,7 +99,8 @@ def _check_hardened(
     bindings.undo()
 
     code = Flow(text, frames, sites)
-    functions = Functions(binary, text, frames, code, sites.address[sites.kind == Kind.SAVE])
+    saves = sites.address[sites.kind == Kind.SAVE]
+    functions = Functions(binary, text, frames, code, record.original_entry, saves)
     constants.check(binary, text, frames, code, functions, sites, problems)
     flow.check_windows(binary, text, frames, code, sites, problems)
     flow.check_x30_is_dead(code, sites, problems)

@@ -79,11 +79,20 @@ class Flow:
         return self.is_direct & ~asm.is_bl(self.words)
 
 
-def function_symbols(binary: Binary) -> Ints:
+def _functions(binary: Binary) -> np.ndarray:
     symbols = binary.symbols()
-    functions = np.isin(symbols["info"] & 15, (_STT_FUNC, _STT_GNU_IFUNC))
+    found: np.ndarray = symbols[np.isin(symbols["info"] & 15, (_STT_FUNC, _STT_GNU_IFUNC))]
+    return found
+
+
+def function_symbols(binary: Binary) -> Ints:
     tags = [binary.dynamic.get(tag, 0) & (1 << 48) - 1 for tag in (DT_INIT, DT_FINI)]
-    return distinct(symbols["value"][functions], tags)
+    return distinct(_functions(binary)["value"], tags)
+
+
+def function_ends(binary: Binary) -> Ints:
+    functions = _functions(binary)
+    return distinct(functions["value"] + functions["size"])
 
 
 def function_entries(binary: Binary, flow: Flow) -> Ints:

@@ -8,7 +8,7 @@ from ..arrays import Bools, Ints, count_between, distinct, ints, joined, member
 from . import disassembly as asm
 from .binary import Binary
 from .cfi import ENTRY
-from .flow import Flow, function_symbols
+from .flow import Flow, function_ends, function_symbols
 from .frames import Frames
 from .liveness import Liveness
 from .text import Text
@@ -22,8 +22,10 @@ _OPENINGS = (asm.PACIASP, asm.BTI_C)
 class Functions:
     """All arrays hold sorted addresses."""
 
-    def __init__(self, binary: Binary, text: Text, frames: Frames, flow: Flow, saves: Ints) -> None:
-        """`saves` are the stores of x30 to which signing was to be added."""
+    def __init__(
+        self, binary: Binary, text: Text, frames: Frames, flow: Flow, entry: int, saves: Ints
+    ) -> None:
+        """`entry` is the original's. `saves` are the stores of x30 that were to get signing."""
         self._text, self._frames = text, frames
         self._junk = flow.where(lambda words: asm.is_unallocated(words) & (words >> 16 != 0))
         self.called = self._callees(flow)
@@ -39,7 +41,10 @@ class Functions:
         """Where x30 holds a fresh return address. Cold parts with no FDE cannot be told apart."""
 
         openings = flow.at[np.isin(flow.words, _OPENINGS)]
-        loose = joined(declared, self.called, openings)
+        bounds = joined([entry & (1 << 48) - 1], text.starts, function_ends(binary))
+        bounds = bounds[text.holds(bounds) & (bounds & 3 == 0)]
+        bounds = bounds[asm.never_runs_on(text.at(bounds - 4))]
+        loose = joined(declared, self.called, openings, bounds)
         self.parts = distinct([0], frames.starts, frames.ends, loose[frames.owner(loose) < 0])
         """The code cut into FDEs and, between those, at whatever may begin a function."""
 

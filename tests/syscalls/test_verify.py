@@ -107,6 +107,17 @@ def test_a_live_x16(monkeypatch):
     assert "one of them is live" in claiming(monkeypatch, lambda _: {})
 
 
+@pytest.mark.parametrize("flags", [("-DAT_ENTRY", "-s"), ()], ids=("entry point", "size"))
+def test_a_helper_that_keeps_x16_ends_where_the_file_says(monkeypatch, flags):
+    original = built("nameless.S", "-static", "-nostdlib", *flags)
+    rows = read_record(Image(bound(original)))[0].syscalls
+    assert rows["check"].tolist() == [Check.NONE, Check.AFTER]
+    assert problems(bound(original), original) == ""
+    monkeypatch.setattr(facts.Spare, "at_syscalls", lambda self, *_: self._syscalls >= 0)
+    (problem,) = verify(bound(original)).problems
+    assert problem.address == rows["address"][0] and "a caller goes on to read" in problem.text
+
+
 def test_a_word_that_cannot_move(monkeypatch):
     def can_move(binary, position):
         return decoder.flow(binary.code.words[position : position + 1])[0] == decoder.PLAIN
