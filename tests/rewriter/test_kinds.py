@@ -236,6 +236,9 @@ def test_a_cgo_program_runs(tmp_path):
     settings["CGO_CFLAGS"] = "-O2 -mbranch-protection=pac-ret"
     run_tool("go", "build", "-o", tmp_path / "cgo", PROGRAMS / "cgo.go", env=os.environ | settings)
     commands = {mode: [hardened_copy(tmp_path / "cgo", mode)[0]] for mode in VARIANTS}
-    for result in run_batch(commands, cwd=tmp_path).values():
+    for mode, result in run_batch(commands, cwd=tmp_path).items():
         assert (result.status, result.text) == (0, "100 done\n")
-        assert result.stats["svc_ops"] + result.stats["rcsc_ops"] >= 100
+        if mode in ("svc", "rcsc"):
+            assert result.stats["svc_ops"] + result.stats["rcsc_ops"] >= 100
+        else:  # The table and the key page answer most requests, unseen.
+            assert result.stats["cache_misses"] > 0

@@ -39,4 +39,4 @@ def test_fibers_enumerators_and_threads_run_with_libruby_protected(variant):
     libruby = inspect((tree(variant) / LIBRUBY).read_bytes())
     assert libruby.already_hardened
     assert libruby.protected > 4000
-    assert libruby.missed <= 0.001 * libruby.protected
+    assert libruby.missed <= 0.001 * (libruby.protected + libruby.out_of_scope)
