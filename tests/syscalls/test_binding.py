@@ -152,6 +152,13 @@ def test_a_baseline_notices_what_is_lost(tmp_path, lost):
     assert len(said) == len(complaints) and all(map(str.__contains__, said, complaints)), said
 
 
+def test_a_baseline_misses_a_file_that_had_only_its_system_calls_protected(tmp_path):
+    tree = make_tree(tmp_path / "tree", {"bare": built("nameless.S", "-static", "-nostdlib")})
+    kpac("report", tree, FLAG, "-o", tmp_path / "old.json")
+    flags = (FLAG, "--exclude=bare", "--baseline", tmp_path / "old.json")
+    assert "bare: was protected and is now" in kpac("report", tree, *flags, status=1).stderr
+
+
 def test_binding_for_the_first_time_is_no_regression(tmp_path):
     path = put(tmp_path / "shapes", built("shapes.S"))
     kpac("report", path, "-o", tmp_path / "old.json")
