@@ -25,17 +25,20 @@ struct mailbox {
 	volatile uint32_t spins;
 };
 
-/* x16 with x17, in version 1. */
-#define request(immediate, pointer, modifier)					\
+/* x16 with x17. @kind goes in x8. */
+#define request_as(kind, immediate, pointer, modifier)				\
 ({										\
 	u64 __pointer = (pointer), __modifier = (modifier);			\
-	register u64 __x8 asm("x8") = 0;					\
+	register u64 __x8 asm("x8") = (kind);					\
 	register u64 __x16 asm("x16") = __pointer;				\
 	register u64 __x17 asm("x17") = __modifier;				\
 										\
 	asm volatile("svc %3" : "+r"(__x16) : "r"(__x17), "r"(__x8), "i"(immediate) : "memory"); \
 	(u64)__x16;								\
 })
+
+/* In version 1. */
+#define request(immediate, pointer, modifier)	request_as(0, immediate, pointer, modifier)
 
 static inline u64 header_register(void)
 {

@@ -14,17 +14,7 @@ extern __thread struct tally {
 	long first, second, key_page, traps;
 } tally;
 
-/* x16 with x17. */
-#define request_v2(immediate, pointer, modifier)				\
-({										\
-	u64 __pointer = (pointer), __modifier = (modifier);			\
-	register u64 __x8 asm("x8") = KPAC_REQUEST_V2;				\
-	register u64 __x16 asm("x16") = __pointer;				\
-	register u64 __x17 asm("x17") = __modifier;				\
-										\
-	asm volatile("svc %3" : "+r"(__x16) : "r"(__x17), "r"(__x8), "i"(immediate) : "memory"); \
-	(u64)__x16;								\
-})
+#define request_v2(...)	request_as(KPAC_REQUEST_V2, __VA_ARGS__)
 
 static inline bool is_tagged(const struct header *header)
 {

@@ -43,6 +43,20 @@ TEST(no_mailbox_without_a_service_core)
 	CHECK(!header() && !find_mapping("[kpac").start);
 }
 
+#define request_plain(...)	request_as(KPAC_REQUEST_PLAIN, __VA_ARGS__)
+
+TEST(plain_request_opens_no_mailbox)
+{
+	u64 signed_pointer = svc_sign(POINTER, MODIFIER);
+
+	need_service_core();
+	CHECK(request_plain(KPAC_SVC_SIGN_RCSC, POINTER, MODIFIER) == signed_pointer);
+	CHECK(request_plain(KPAC_SVC_AUTH_RCSC, signed_pointer, MODIFIER) == POINTER);
+	CHECK(was_rejected(IN_CHILD(request_plain(KPAC_SVC_AUTH_RCSC, forge(POINTER, MODIFIER),
+						  MODIFIER))));
+	CHECK(!header() && !find_mapping("[kpac").start);
+}
+
 TEST(forgery_is_refused_and_raised_by_svc)
 {
 	u64 forged = forge(POINTER, MODIFIER), before = counter("auth_failures"), result;

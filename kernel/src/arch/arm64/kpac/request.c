@@ -61,7 +61,7 @@ static noinline void stub_request(struct pt_regs *regs, u16 imm)
 			return;
 		if (regs->regs[8] == KPAC_REQUEST_PL)
 			kpac_pl_fallback();
-		else
+		else if (regs->regs[8] != KPAC_REQUEST_PLAIN)
 			kpac_mailbox_fallback();
 	} else if (regs->regs[8] == KPAC_REQUEST_V2) {
 		v2_request(regs, imm);

@@ -20,6 +20,9 @@
 /* In x8, makes the two before them ask for an accelerator instead of a mailbox. */
 #define KPAC_REQUEST_PL		0x3000000ac
 
+/* In x8, makes the same two ask for neither. They then only answer. */
+#define KPAC_REQUEST_PLAIN	0x4000000ac
+
 /*
  * In the top 16 bits of x14, for any of the last four: the low 48 are the
  * address of the site that asks. Only the report of a failure uses it.
