@@ -60,6 +60,10 @@ class Reason(IntEnum):
     UNCHECKED_RETURN = 12
     NOT_RETURN_ADDRESS = 13
     NEEDS_TRAP = 14
+    HASHED = 40
+    NONGNU_UNWINDER = 41
+    CALLS_MCOUNT = 42
+    COPIES_ITSELF = 43
     # Skipped, where signing was to be added.
     SLOT_READER = 31
     UNKNOWN_FRAME = 32
@@ -113,6 +117,12 @@ _REASONS = {
     Reason.NOT_RETURN_ADDRESS: "signs or checks another value than the function's return address",
     Reason.NEEDS_TRAP: "no stub can serve one of its sites, and a stock kernel would take an svc "
     "there for a system call",
+    Reason.HASHED: "it may be part of a FIPS module, which stops if its own code has changed",
+    Reason.NONGNU_UNWINDER: "the file walks its stack with the nongnu libunwind, which would stop "
+    "at a hardened frame",
+    Reason.COPIES_ITSELF: "the program makes new programs from a copy of its own file, and would "
+    "overwrite the stubs in them",
+    Reason.CALLS_MCOUNT: "built with -pg, so that a tracer may replace its return address",
     Reason.SLOT_READER: "the function uses its saved return address other than by reloading x30",
     Reason.UNKNOWN_FRAME: "a store or load of x30 cannot be tied to one slot of the frame",
     Reason.NO_RELOAD: "the function may leave without reloading its return address",
@@ -160,7 +170,15 @@ _REMEDIES = {
     Reason.UNKNOWN_FRAME: f"expected in a stack switch; elsewhere, {COMPILE} ({_WHERE})",
     Reason.NO_RELOAD: f"expected in trampolines; elsewhere, {COMPILE} ({_WHERE})",
     Reason.SHARED_FRAME: f"expected beside a stack switch; elsewhere, {COMPILE} ({_WHERE})",
-    Reason.MANAGED_STACK: EXPECTED,
+    Reason.MANAGED_STACK: "the runtime's own code cannot be protected; keep other C and C++ code "
+    "in a shared library of its own",
+    Reason.HASHED: "the module cannot be protected; where FIPS is not required, build without it",
+    Reason.NONGNU_UNWINDER: "use glibc's backtrace(), LLVM's libunwind or libdw; or accept short "
+    "backtraces, with --protect '*'",
+    Reason.COPIES_ITSELF: "neither it nor the programs that it makes can be protected; the shared "
+    "libraries that they load can",
+    Reason.CALLS_MCOUNT: "build without -pg; or use --protect '*', and give uftrace "
+    "--estimate-return",
     Reason.UNWIND_MISMATCH: "in assembly, describe the store of x30 with .cfi_offset",
     Reason.TEXT_RELOCATIONS: "compile with -fPIC",
     Reason.OUT_OF_REACH: "shrink .bss, or link with -Wl,--no-rosegment (lld) and 64 KiB pages",
@@ -213,8 +231,8 @@ _NOTICES = {
         "run them before hardening",
     ),
     Notice.NONGNU_LIBUNWIND: (
-        "links the nongnu libunwind, which stops at the first hardened frame",
-        "use glibc's backtrace(), LLVM's libunwind or libdw",
+        "uses the nongnu libunwind, which stops at the first hardened frame of any file",
+        "use glibc's backtrace(), LLVM's libunwind or libdw, or --exclude the files that it walks",
     ),
     Notice.PROFILED: (
         "built with -pg, and uftrace replaces return addresses and so fails their check",

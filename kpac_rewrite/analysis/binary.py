@@ -6,13 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from ..arrays import Bools
+from ..arrays import Bools, Ints
 from ..elf.dynamic import Dynamic
 from ..elf.image import Image
 from ..elf.symbols import Symbols
 from ..unwind import program
 from ..unwind.tables import read_tables
 from .code import Code
+from .marks import Mark, find_marks
 
 
 class Binary:
@@ -31,6 +32,10 @@ class Binary:
     @property
     def is_program(self) -> bool:
         return self.has_entry and self.dynamic.is_program
+
+    @cached_property
+    def marks(self) -> dict[Mark, Ints]:
+        return find_marks(self.image)
 
     @cached_property
     def _traits(self) -> Bools:

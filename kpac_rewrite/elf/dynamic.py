@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import Ints, ints, joined
+from ..arrays import Ints, ints, joined, member
 from ..errors import MalformedError
 from .image import ET_DYN, PT_DYNAMIC, PT_INTERP, SHF_ALLOC, SHT_RELA, Image
 
@@ -21,7 +22,10 @@ R_AARCH64_RELATIVE, R_AARCH64_IRELATIVE = 1027, 1032
 
 DYN = np.dtype([("d_tag", "<u8"), ("d_val", "<u8")])
 RELA = np.dtype([("r_offset", "<i8"), ("r_type", "<u4"), ("r_sym", "<u4"), ("r_addend", "<i8")])
-_SYM_NAME = np.dtype([("st_name", "<u4"), ("", "V2"), ("st_shndx", "<u2"), ("", "V16")])
+_SYM = np.dtype(
+    [("st_name", "<u4"), ("", "V2"), ("st_shndx", "<u2"), ("st_value", "<i8"), ("", "V8")]
+)
+_LONGEST_NAME = 4096
 
 
 def records(data: memoryview, dtype: np.dtype[np.void]) -> NDArray[np.void]:
@@ -56,24 +60,50 @@ class Dynamic:
     def strings(self) -> bytes:
         return bytes(self.table(DT_STRTAB, DT_STRSZ, "the dynamic string table"))
 
-    def needs(self, prefix: bytes) -> bool:
+    @property
+    def needed(self) -> list[bytes]:
         offsets = self.entries["d_val"][self.entries["d_tag"] == DT_NEEDED].tolist()
-        return any(self.strings[at : at + len(prefix)] == prefix for at in offsets)
+        return [string_at(self.strings[at : at + _LONGEST_NAME], 0) for at in offsets]
 
     def imports(self, name: bytes) -> bool:
-        """Whether the PLT calls a function of this name."""
+        """Whether the file takes a function of this name from another."""
         return len(self.import_slots(name)) > 0
 
     def import_slots(self, name: bytes) -> Ints:
-        """The addresses from which the PLT loads such a function's."""
-        if name + b"\0" not in self.strings or DT_SYMTAB not in self.tags:
+        """The addresses at which the loader stores such a function's."""
+        if name + b"\0" not in self.strings:
             return ints()
-        table = self.image.read_to_end(self.tags[DT_SYMTAB], "DT_SYMTAB")
-        symbols = records(table, _SYM_NAME)
-        called = self.relocations[1][self.relocations[1]["r_sym"] < len(symbols)]
-        called = called[symbols["st_shndx"][called["r_sym"]] == 0]
-        pairs = zip(called["r_offset"], symbols["st_name"][called["r_sym"]].tolist(), strict=True)
-        return ints([slot for slot, at in pairs if string_at(self.strings, at) == name])
+        bound, symbols = self._bound
+        starts = [each.start() for each in re.finditer(re.escape(name + b"\0"), self.strings)]
+        chosen = (symbols["st_shndx"] == 0) & member(ints(starts), ints(symbols["st_name"]))
+        return ints(bound["r_offset"][chosen])
+
+    @cached_property
+    def _bound(self) -> tuple[NDArray[np.void], NDArray[np.void]]:
+        """The relocations that name a symbol, and their symbols."""
+        symbols = np.zeros(0, _SYM)
+        if DT_SYMTAB in self.tags:
+            symbols = records(self.image.read_to_end(self.tags[DT_SYMTAB], "DT_SYMTAB"), _SYM)
+        bound = np.concatenate(
+            [
+                each[(each["r_sym"] > 0) & (each["r_sym"] < len(symbols))]
+                for each in self.relocations
+            ]
+        )
+        return bound, symbols[bound["r_sym"]]
+
+    def pointers_at(self, slots: Ints) -> Ints:
+        """The addresses in this file that these sorted places hold once it is loaded."""
+        bound, symbols = self._bound
+        own = member(slots, bound["r_offset"]) & (symbols["st_shndx"] != 0)
+        found = [symbols["st_value"][own] + bound["r_addend"][own]]
+        for table in self.relocations:
+            relative = table[table["r_type"] == R_AARCH64_RELATIVE]
+            found.append(relative["r_addend"][member(slots, relative["r_offset"])])
+        # With DT_RELR, or in a program at a fixed address, the place itself holds the pointer.
+        held = [self.image.read(at, 8, "") for at in slots.tolist() if self.image.load_at(at, 8)]
+        pointers = joined(*found, np.frombuffer(b"".join(held), "<i8"))
+        return ints([at for at in pointers.tolist() if at and self.image.load_at(at, 0)])
 
     @property
     def is_program(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -77,6 +78,14 @@ class Symbols:
 
     def _column(self, field: str) -> Ints:
         return joined(*(symbols[field] for symbols, _ in self.tables))
+
+    def named(self, name: bytes) -> Ints:
+        """The addresses of the symbols that have this name."""
+        found = []
+        for symbols, strings in self.tables:
+            starts = ints([each.start() for each in re.finditer(re.escape(name + b"\0"), strings)])
+            found.append(symbols["st_value"][member(starts, ints(symbols["st_name"]))])
+        return distinct(*found)
 
     @property
     def mapped_as_data(self) -> tuple[Ints, Ints]:

@@ -70,7 +70,10 @@ class Plan:
     @property
     def is_strict(self) -> bool:
         """A program's entry point makes its process refuse unbound system calls."""
-        return self.subject.options.strict_syscalls and self.subject.binary.is_program
+        options, binary = self.subject.options, self.subject.binary
+        return (
+            options.strict_syscalls and binary.is_program and not self.subject.selection.keeps_file
+        )
 
     @cached_property
     def requests(self) -> Bools:

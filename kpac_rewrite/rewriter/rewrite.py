@@ -33,8 +33,6 @@ from .site_rules import Framed, fit_to_rules
 from .stubs import Stubs
 from .unwinding import NewTables
 
-_NONGNU_LIBUNWIND = (b"libunwind.so.8", b"libunwind-aarch64.so.8")  # For this process, for others.
-
 
 class Rewrite(NamedTuple):
     binary: Binary
@@ -64,8 +62,10 @@ def _rewrite(
         plan, framed = fit_to_rules(plan)
         plan = replace(plan, bindings=bindings)
     binds = plan.bindings.change_code or plan.is_strict
-    if not _has_sites(plan) and np.all(plan.form == Form.SKIPPED) and not binds:
+    is_idle = not _has_sites(plan) and np.all(plan.form == Form.SKIPPED) and not binds
+    if is_idle or subject.selection.keeps_file:
         notices = {Notice.NO_SITES} if _was_built_without_pac(plan) else set()
+        notices |= set(subject.selection.notices)
         return Rewrite(binary, facts, _record(plan, notices), None)
 
     rebuilds = (binds or bool(np.any(plan.requests | plan.needs_stub))) and len(
@@ -131,7 +131,7 @@ def _check_tables_can_move(binary: Binary) -> None:
 
 def _notices(plan: Plan, layout: Layout, clears_bti: bool) -> set[Notice]:
     binary, regions = plan.subject.binary, plan.subject.facts.regions
-    image, protects = binary.image, plan.requests.any()
+    image = binary.image
     undescribed = not regions.has_fde[plan.sites.region[plan.requests]].all()
     conditions = {
         Notice.NO_SITES: _was_built_without_pac(plan),
@@ -140,8 +140,6 @@ def _notices(plan: Plan, layout: Layout, clears_bti: bool) -> set[Notice]:
         Notice.UNGUARDED: plan.unguarded,
         Notice.BTI_CLEARED: clears_bti,
         Notice.STRIP_FIRST: layout.table_moves and image.sections,
-        Notice.NONGNU_LIBUNWIND: protects and any(map(binary.dynamic.needs, _NONGNU_LIBUNWIND)),
-        Notice.PROFILED: protects and binary.dynamic.imports(b"_mcount"),
         Notice.DEBUG_FRAME: undescribed and image.section(b".debug_frame") is not None,
     }
     found = {notice for notice, holds in conditions.items() if holds}

@@ -8,10 +8,11 @@ import numpy as np
 
 from ..aarch64 import opcodes
 from ..aarch64.memory import access
+from ..analysis import runtimes
 from ..analysis.binary import Binary
 from ..analysis.facts import Facts
+from ..analysis.hashed import hashed
 from ..analysis.prologues import left_out_marks
-from ..analysis.runtimes import managed
 from ..arrays import Bools, Bytes, ints, marked, one_of
 from ..coverage import Kind, Notice, Reason
 from ..options import Options, Scope
@@ -36,6 +37,10 @@ class Selection:
     """A strip of nothing but its function's return address, which the CPU does not sign."""
     left_alone: Bools
     """For each region: its group keeps whatever signing the CPU does."""
+    frozen: Bools
+    """For each region: the program hashes or copies it, so no word of it may change."""
+    keeps_file: bool
+    """Nor may anything be added to the file."""
     notices: tuple[Notice, ...]
 
 
@@ -66,21 +71,53 @@ def select(
         (Reason.EH_RETURN, regions.with_fde(binary.fdes_that_are("eh_return"))),
         (Reason.UNSUPPORTED_FORM, marked(len(regions), region[paired & (kind == Kind.OTHER)])),
         (Reason.UNPROVEN_CODE, marked(len(regions), region[paired & (sites.doubt != Reason.NONE)])),
-        (Reason.MANAGED_STACK, added & managed(binary, regions) if added.any() else added),
+        (Reason.MANAGED_STACK, added & runtimes.managed(binary, regions)),
     ):
         verdict[groups.any(flags) & in_pairs] = reason
+    keeps_file = runtimes.copies_itself(binary)
+    frozen = hashed(binary, regions) | keeps_file
+    watched = _watched(binary, facts, options, path)
+    watched[groups.any(frozen)] = Reason.COPIES_ITSELF if keeps_file else Reason.HASHED
+    chosen = (watched != Reason.NONE) & ~one_of(verdict, (Reason.OUT_OF_SCOPE, Reason.EXCLUDED))
+    verdict[chosen] = watched[chosen]
     left_alone = (verdict != Reason.NONE) | (groups.holding(sites.position[key_b]) & ~in_pairs)
 
     skipped = sites.doubt.copy()
     skipped[paired] = verdict[region[paired]]
     skipped[key_b] = Reason.KEY_B
     skipped[real & unrelated] = Reason.NOT_RETURN_ADDRESS
+    skipped = np.where(frozen[region] & (skipped == Reason.NONE), watched[region], skipped)
     own &= (word == opcodes.XPACLRI) & ~left_alone[region]
     # A file that signs nothing changes only if it may strip an address that another file signed.
     wanted = strips & (skipped == Reason.NONE)
     if not np.any(paired | key_b) and (binary.dynamic.is_static or own[wanted].all()):
         skipped[wanted] = Reason.NOTHING_SIGNED
-    return Selection(kind, skipped, own, left_alone, notices)
+    notices += (Notice.NONGNU_LIBUNWIND,) * runtimes.uses_libunwind(binary)
+    return Selection(kind, skipped, own, left_alone, frozen, keeps_file, notices)
+
+
+def _watched(binary: Binary, facts: Facts, options: Options, path: str | None) -> Bytes:
+    """For each region, the Reason why something else in the process would notice a rewrite."""
+    verdict, groups = np.zeros(len(facts.regions), np.uint8), facts.groups
+    verdict[groups.any(runtimes.profiled(binary, facts.regions))] = Reason.CALLS_MCOUNT
+    if runtimes.walks_with_libunwind(binary):
+        verdict[:] = Reason.NONGNU_UNWINDER
+    # Those two harm only a tool's view, so the user may choose.
+    if options.protect and verdict.any():
+        verdict[_protected_by_name(binary, facts, options, path)] = Reason.NONE
+    if runtimes.is_coreclr(binary):
+        verdict[:] = Reason.MANAGED_STACK
+    return verdict
+
+
+def _protected_by_name(binary: Binary, facts: Facts, options: Options, path: str | None) -> Bools:
+    if "*" in options.protect:  # Which takes in the functions that stripping has left no name.
+        return np.ones(len(facts.regions), bool)
+    from ..scope import debugfile, named
+
+    debug = debugfile.find(binary.image, path, options.debug_dirs)
+    found = named.matching(named.functions(binary.image, binary.symbols, debug), options.protect)
+    return facts.groups.holding(binary.code.positions_in(found))
 
 
 def _user_choice(

@@ -28,6 +28,13 @@ _NOT_ADDED = (
     *(Reason.SLOT_READER, Reason.UNKNOWN_FRAME, Reason.NO_RELOAD, Reason.SHARED_FRAME),
     *(Reason.MANAGED_STACK, Reason.UNWIND_MISMATCH, Reason.UNWIND_RULE, Reason.OUT_OF_REACH),
 )
+# What a file must hold if its signing is left alone for the sake of a runtime or a library.
+_SIGNS = {
+    Reason.HASHED: rb"FIPS integrity test|M<\+\x1a\xff{4}",
+    Reason.NONGNU_UNWINDER: rb"@@HHPPXX|aarch64_init_local|backtrace2?\0",
+    Reason.CALLS_MCOUNT: rb"_mcount\0",
+    Reason.MANAGED_STACK: rb"coreclr_initialize|g_dacTable|DotNetRuntimeInfo|jitStartup",
+}
 
 
 def surely_code(binary: Binary, text: Text, frames: Frames, flow: Flow, at: Ints) -> Bools:
@@ -86,6 +93,9 @@ def check(
     holds |= (reason == Reason.NOTHING_SIGNED) & (kind == Kind.STRIP) & ~sites.protected.any()
     holds |= (reason == Reason.NOT_RETURN_ADDRESS) & _works_on_any_value(text, at)
     holds |= sites.added[skipped] & np.isin(reason, _NOT_ADDED)
+    for claim, sign in _SIGNS.items():
+        if np.any(~holds & (reason == claim)) and re.search(sign, binary.data):
+            holds |= reason == claim
     for claim in _UNPROVED:
         holds |= (reason == claim) & _is_in_doubt(sites, proof, claim)
     for claim, test in ((Reason.EH_RETURN, _saves_eh_registers), (Reason.UNWIND_RULE, _is_opaque)):

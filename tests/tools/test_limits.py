@@ -19,13 +19,6 @@ def hardened(program, name="hardened", **options):
     return target
 
 
-def test_a_file_that_calls_mcount_gets_a_warning(tmp_path, system_root):
-    profiled = cross_compile(WORK, tmp_path / "profiled", "-pg")
-    assert inspect(profiled.read_bytes()).notices == (Notice.PROFILED,)
-    libc = system_root / LIBDIR / "libc.so.6"  # It defines _mcount.
-    assert Notice.PROFILED not in inspect(libc.read_bytes()).notices
-
-
 def test_a_tracer_that_links_the_nongnu_libunwind_gets_a_warning(tmp_path):
     library = debian.package_files("libunwind8") / LIBDIR / "libunwind-aarch64.so.8"
     flags = ("-Wl,--no-as-needed,--allow-shlib-undefined", library)
@@ -57,11 +50,13 @@ def test_a_moved_stack_fails_as_with_real_pac_unless_its_functions_are_left_out(
 def test_valgrind_and_uftrace(tmp_path):
     source = PROGRAMS.parent.parent / "system/programs/overwrite.c"
     plain = cross_compile(source, tmp_path / "plain")
-    profiled = hardened(cross_compile(source, tmp_path / "profiled", "-pg"))
+    built = cross_compile(source, tmp_path / "profiled", "-pg")
+    profiled = hardened(built, "forced", protect=("*",))
     commands = {
         "valgrind": f"valgrind.bin --tool=none {plain} none",
         "valgrind hardened": f"valgrind.bin --tool=none {hardened(plain)} none",
-        "uftrace": f"cd /tmp; uftrace record {profiled} none",
+        "uftrace": f"cd /tmp; uftrace record {hardened(built)} none && uftrace report",
+        "forced": f"cd /tmp; uftrace record {profiled} none",
         "estimated": f"cd /tmp; uftrace record --estimate-return {profiled} none && uftrace report",
     }
     root = debian.debian_root("dash", "coreutils", "uftrace", "valgrind")
@@ -69,10 +64,11 @@ def test_valgrind_and_uftrace(tmp_path):
     assert results["valgrind"].status == 0
     assert results["valgrind hardened"].status == SIGILL_STATUS
     assert b"unhandled instruction 0xD4013581" in results["valgrind hardened"].stderr
-    assert results["uftrace"].stats["auth_failures"] == 1
-    assert results["estimated"].status == 0
-    assert "returned\n" in results["estimated"].text
-    assert " victim\n" in results["estimated"].text
+    assert results["forced"].stats["auth_failures"] == 1
+    for way in ("uftrace", "estimated"):
+        assert results[way].status == 0
+        assert "returned\n" in results[way].text
+        assert " victim\n" in results[way].text
 
 
 @pytest.mark.full

@@ -81,7 +81,9 @@ def results(tmp_path_factory, system_root):
     shim = cross_compile(directory / "shim.c", directory / "shim.so", "-shared", "-fPIC")
     commands["nongnu"] = [depth]
     commands["nongnu hardened"] = [hardened(depth, "cached")]
-    commands["nongnu replaced"] = f"LD_PRELOAD={shim} {depth}-cached"
+    harden_file(depth, f"{depth}-forced", Options(protect=("*",)))
+    commands["nongnu forced"] = [f"{depth}-forced"]
+    commands["nongnu replaced"] = f"LD_PRELOAD={shim} {depth}-forced"
     return run_batch(commands, root=system_root, cwd=directory, timeout=600, service_cores=0)
 
 
@@ -102,10 +104,11 @@ def test_the_core_of_a_failed_check_names_the_function(results, way, function):
     assert frames["2"].startswith("0x0000414141414140 ")
 
 
-def test_the_nongnu_libunwind_stops_and_its_stand_in_does_not(results):
+def test_the_nongnu_libunwind_stops_only_where_protection_is_forced(results):
     """On AArch64 it takes the value of any DW_CFA_val_expression for "undefined"."""
-    whole, cut, replaced = (
-        int(results[name].text) for name in ("nongnu", "nongnu hardened", "nongnu replaced")
+    whole, kept, cut, replaced = (
+        int(results[f"nongnu{how}"].text) for how in ("", " hardened", " forced", " replaced")
     )
+    assert kept == whole
     assert cut == 1
     assert replaced >= whole >= 7

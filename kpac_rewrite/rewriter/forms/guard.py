@@ -51,6 +51,7 @@ def add_guards(plan: Plan, block: range) -> Plan:
     slid = plan.form == Form.CALL
     first, last = extent(sites.position[slid], plan.kind[slid] == Kind.SIGN, plan.window[slid])
     movable &= ~covered(first, last + 1, guards) & in_reach(code.address(guards), block)
+    movable &= ~plan.subject.selection.frozen[plan.subject.facts.regions.at(guards)]
     guards = guards[movable]
     entry = (binary.image.header.e_entry % MAX_ADDRESS - code.base) // 4
     is_program = binary.is_program
