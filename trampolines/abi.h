@@ -11,6 +11,7 @@
 #define KPAC_SVC_AUTH_CACHED	0x9b1
 #define KPAC_REQUEST_V2		0x2000000ac	/* in x8, with those two */
 #define KPAC_REQUEST_PL		0x3000000ac	/* in x8, with the two before */
+#define KPAC_REQUEST_PLAIN	0x4000000ac	/* the same, and asks for nothing but the answer */
 #define KPAC_SITE_TAG		0x5173	/* in x14, above the site's address, for the log */
 
 #define KPAC_ADDRESS_MASK	0xffffffffffff

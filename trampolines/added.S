@@ -31,12 +31,11 @@
 	end_template
 
 /*
- * svc mode has stubs only for this and for --on-stock-kernel run. The request that leaves no trace
- * takes SP for the modifier, so they make the one for which a kernel without a service core does
- * nothing more.
+ * svc mode has stubs only for this and for --on-stock-kernel run. Its usual request takes SP for
+ * the modifier, and a stub has moved SP. Without KPAC_REQUEST_PLAIN these would open the mailbox.
  */
-	register_routine sign, svc, trap KPAC_SVC_SIGN_RCSC
-	register_routine auth, svc, trap KPAC_SVC_AUTH_RCSC
+	register_routine sign, svc, trap KPAC_SVC_SIGN_RCSC, KPAC_REQUEST_PLAIN
+	register_routine auth, svc, trap KPAC_SVC_AUTH_RCSC, KPAC_REQUEST_PLAIN
 
 /* Cached mode where x16 and x17 are spare. The displaced store names x16 in place of x30. */
 
