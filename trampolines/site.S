@@ -54,6 +54,13 @@
 	b	back
 	end_template
 
+/* A stack walker's load of a return address, and then an `and` on the register that it loads. */
+	template walk_detour
+	.long	displaced
+	.long	masking
+	b	back
+	end_template
+
 /* These replace the site itself. */
 	template sign_svc
 	svc	#KPAC_SVC_SIGN
