@@ -57,3 +57,9 @@ def sums(words: Words) -> Sum:
     constant = immediate * added + (movz | movk) * wide + movn * ~wide
     factor = (right != ZERO) * np.where(scalable, vectors, sign)
     return Sum(valid, rd, left, np.where(movk, ~(0xFFFF << place), -1), right, factor, constant)
+
+
+def is_select(words: Words) -> Bools:
+    """csel, in 64 bits."""
+    found: Bools = words & 0xFFE00C00 == 0x9A800000
+    return found

@@ -209,6 +209,14 @@ def registers(words: Words) -> tuple[Ints, Ints]:
     return reads.reshape(shape), writes.reshape(shape)
 
 
+def vectors_written(words: Words) -> Ints:
+    """A mask of the vector registers that arithmetic, or a load of one or two, may write."""
+    loads = (words & 0x0E400000 == 0x0C400000) | (words & 0x3F000000 == 0x1C000000)
+    pairs = words & 0x3E400000 == 0x2C400000
+    computes = words & 0x0E000000 == 0x0E000000
+    return ints(loads | computes) << ints(words & 31) | ints(pairs) << ints(words >> 10 & 31)
+
+
 class Sieve:
     """Finds, in two table look-ups a word, every instruction that may use some registers.
 

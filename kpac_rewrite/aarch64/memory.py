@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Bools, Ints, Words, ints
-from .decoder import signed_field
+from .decoder import PLAIN, flow, signed_field
 
 
 class Access(NamedTuple):
@@ -74,3 +74,13 @@ def is_load_or_store(words: Words) -> Bools:
     """Of any kind."""
     found: Bools = words & 0x0A000000 == 0x08000000
     return found
+
+
+def loads_from(words: Words, base: np.ndarray, distance: Ints) -> Ints:
+    """The words that load, through their `base`, some of the 8 bytes at that distance from it."""
+    at = np.flatnonzero((words >> 5 & 31 == base) & is_load_or_store(words))
+    memory, distance = access(words[at]), distance[at]
+    end = memory.offset + ((1 + memory.pair) << memory.size)
+    found = memory.constant & memory.load & (memory.offset < distance + 8) & (end > distance)
+    found |= ~memory.constant & ~memory.indexed & (distance == 0)  # Exclusives, atomics and ld1.
+    return ints(at[found & (flow(words[at]) == PLAIN)])

@@ -10,6 +10,7 @@ BTI_C = 0xD503245F
 BTI_JC = 0xD50324DF
 LEFT_OUT = 0xD4213400  # brk #0x9a0, with which the GCC plugin ends a function that is out of scope
 PLT_PUSH = 0xA9BF7BF0  # stp x16, x30, [sp, #-16]!
+COPY_OF_SP, COPY_OF_FP = 0x910003E0, 0xAA1D03E0  # mov x0, sp and mov x0, x29
 
 PACIASP, PACIBSP, PACIAZ, PACIBZ = 0xD503233F, 0xD503237F, 0xD503231F, 0xD503235F
 AUTIASP, AUTIBSP, AUTIAZ, AUTIBZ = 0xD50323BF, 0xD50323FF, 0xD503239F, 0xD50323DF
@@ -44,10 +45,15 @@ def acts_on_x17(words: Words) -> Bools:
     return one_of(words, (PACIA1716, PACIB1716, AUTIA1716, AUTIB1716))
 
 
+def strips(words: Words) -> Bools:
+    """xpaclri, xpaci on any register, and the autia1716 that unwinders use for it."""
+    found: Bools = one_of(words, (XPACLRI, AUTIA1716)) | (words & 0xFFFFFFE0 == 0xDAC143E0)
+    return found
+
+
 def is_pac(words: Words) -> Bools:
     """Every PAC hint; and of the others, those that act on x30, and xpaci on any register."""
-    strips = (words == XPACLRI) | (words & 0xFFFFFFE0 == 0xDAC143E0)
-    found: Bools = signs_x30(words) | checks_x30(words) | acts_on_x17(words) | strips
+    found: Bools = signs_x30(words) | checks_x30(words) | acts_on_x17(words) | strips(words)
     return found
 
 

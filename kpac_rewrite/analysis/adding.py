@@ -14,20 +14,33 @@ import numpy as np
 from ..aarch64 import decoder
 from ..aarch64.arithmetic import ZERO, sums
 from ..aarch64.decoder import FP, SP, X30
-from ..aarch64.memory import access, is_load_or_store
-from ..arrays import Bools, Bytes, Indices, Ints, Words, distinct, ints, joined, member, one_of
+from ..aarch64.memory import access, loads_from
+from ..arrays import (
+    Bools,
+    Bytes,
+    Indices,
+    Ints,
+    Words,
+    count_between,
+    distinct,
+    ints,
+    joined,
+    member,
+    one_of,
+)
 from ..coverage import Reason
 from .binary import Binary
 from .effects import Action
 from .evidence import Evidence
 from .graph import Graph
+from .handing import Escapes, Handing, may_make_a_pointer
 from .paths import Paths
 from .prologues import PLT_HEADER, begins_plt_header
 from .regions import Regions
 from .signing import Groups
 from .slots import Role, Slots, slot_distances
 from .state import Address, Number, State
-from .sweep import Sweep
+from .sweep import BRANCHES, Sweep
 from .switches import frames_put_away, popped
 from .tails import ends_an_epilogue
 
@@ -59,16 +72,18 @@ class Adding:
         returns = ints(graph.with_effect(lambda effect: effect.operation is Action.RETURN))
         in_header = begins_plt_header(binary.code, self._position(returns) - PLT_HEADER)
         self._returns = returns[~in_header]
-        self._signed = slots.signed
+        self._paths, self._signed = paths, slots.signed
+        escapes = self._escapes()
 
         self.fault: Bytes = np.zeros(len(regions), np.uint8)
         culprits, reasons = [], []
         for reason, positions in (  # The last one wins.
             (Reason.UNPROVEN_CODE, self._templates()),
             (Reason.SHARED_FRAME, self._position(joined(*self._shared_frames()))),
+            (Reason.SHARED_FRAME, escapes.handed_on),
             (Reason.NO_RELOAD, self._position(joined(*self._ways_out()))),
             (Reason.UNKNOWN_FRAME, self._position(joined(*self._unknown_frames()))),
-            (Reason.SLOT_READER, joined(*self._readers())),
+            (Reason.SLOT_READER, joined(escapes.read, *self._readers())),
         ):
             positions = distinct(positions[slots.wanted[regions.at(positions)]])
             self.fault[groups.holding(positions)] = reason
@@ -107,19 +122,23 @@ class Adding:
         calls = np.any(inside & (flows == decoder.CALL_REGISTER), axis=1)
         return saves.compress(np.all(movable | ~inside, axis=1) & ~inside[:, -1] & calls)
 
+    def _escapes(self) -> Escapes:
+        code, saves = self._binary.code, self._position(self._with_role(Role.SAVE))
+        at = code.where(may_make_a_pointer)
+        at = at[self._groups.holding(saves)[self._regions.at(at)]]
+        handing = Handing(code, self._regions, self._groups.label, self._graph, self._paths)
+        return handing.escapes(at, saves)
+
     def _readers(self) -> Iterator[Ints]:
         """The positions of the loads from the slot that are no reloads."""
         code, reloads = self._binary.code, self._position(self._with_role(Role.RELOAD))
         yield self._position(self._with_role(Role.MEDDLING))
-        at = joined(*(first + np.flatnonzero(_may_read_the_frame(w)) for first, w in code.chunks()))
-        node = self._graph.node(at)
-        # Other paths may join before the next step, so ask the one before where that runs on.
-        follows = (self._graph.steps.position[node] != at) & self._graph.runs_on[node - 1]
-        state = np.where(follows, self._solver.after(node - 1), 0)
-        state = np.where(self._saved[state], state, self._solver.at[node])
+        at = code.where(_may_read_the_frame)
+        state = self._paths.states_at(at)
+        state = np.where(self._saved[state], state, self._solver.at[self._graph.node(at)])
         at, state = at[self._saved[state]], state[self._saved[state]]
         words = code.at(at)
-        hits = at[_reads(words, words >> 5 & 31, self._above(words >> 5 & 31, state))]
+        hits = at[loads_from(words, words >> 5 & 31, self._above(words >> 5 & 31, state))]
         yield hits[~member(reloads, hits)]
 
         added = sums(words)
@@ -130,7 +149,7 @@ class Adding:
         for _ in range(_FOLLOWED_WORDS):
             at = at + 1
             words = code.at(at)
-            yield at[_reads(words, register, slot)]
+            yield at[loads_from(words, register, slot)]
             lasts = decoder.registers(words)[1] >> register & 1 == 0
             lasts &= decoder.flow(words) < decoder.JUMP
             at, register, slot = at[lasts], register[lasts], slot[lasts]
@@ -168,7 +187,20 @@ class Adding:
         jumps = graph.undecoded[self._saved[solver.at[graph.undecoded]]]
         is_switch = self._binary.code.at(self._position(jumps) - 1) >> 24 == _ADD
         jumps = jumps[~is_switch]
-        yield jumps[~self._holding(self._with_role(Role.RELOAD))[self._region(jumps)]]
+        reloads = self._with_role(Role.RELOAD)
+        may_return = self._holding(reloads)
+        yield jumps[~may_return[self._region(jumps)]]
+
+        # So does a branch into another function, unless a reload comes just before it.
+        jumps, entered = graph.tail_calls
+        framed = one_of(graph.steps.flow[jumps], BRANCHES) & self._saved[solver.at[jumps]]
+        framed &= ~self._saved[solver.at[entered]]
+        jumps, entered = jumps[framed], entered[framed]
+        region, stops = self._region(jumps), joined([-1], np.flatnonzero(~graph.runs_on))
+        reloaded = count_between(reloads, stops[stops.searchsorted(jumps) - 1], jumps) > 0
+        # Clang sends the unreachable default of a switch to whatever follows the function.
+        overruns = (entered == graph.node(self._regions.end[region])) & may_return[region]
+        yield jumps[~reloaded & ~overruns]
 
     def _shared_frames(self) -> Iterator[Ints]:
         """Where a frame may be handed to code that loads x30 from it, or that moves SP for good."""
@@ -225,13 +257,3 @@ def _may_read_the_frame(words: Words) -> Bools:
     stores = (words & 0x3FC00000 == 0x39000000) | (words & 0x3A400000 == 0x28000000)
     found: Bools = ((words & 0x3A0 == 0x3A0) & ~stores) | (words & 0xFFFFFFE0 == 0xAA1D03E0)
     return found
-
-
-def _reads(words: Words, base: np.ndarray, slot: Ints) -> Ints:
-    """The words that load, through their `base`, some of the 8 bytes at that distance from it."""
-    at = np.flatnonzero((words >> 5 & 31 == base) & is_load_or_store(words))
-    memory, slot = access(words[at]), slot[at]
-    end = memory.offset + ((1 + memory.pair) << memory.size)
-    found = memory.constant & memory.load & (memory.offset < slot + 8) & (end > slot)
-    found |= ~memory.constant & ~memory.indexed & (slot == 0)  # Exclusives, atomics and ld1.
-    return ints(at[found & (decoder.flow(words[at]) == decoder.PLAIN)])

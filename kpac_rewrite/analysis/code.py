@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..arrays import Bools, Indices, Ints, Words, covered, ints
+from ..arrays import Bools, Indices, Ints, Words, covered, ints, joined
 from ..elf.image import PF_X, SHF_ALLOC, SHF_EXECINSTR, Image
 from ..errors import KpacError, MalformedError
 
@@ -59,6 +59,10 @@ class Code:
     def file_offset(self, positions: Ints) -> Ints:
         part = self.starts.searchsorted(positions, "right") - 1
         return self._offsets[part] + 4 * (positions - self.starts[part])
+
+    def where(self, test: Callable[[Words], Bools]) -> Ints:
+        """The positions of the words that pass."""
+        return joined(*(first + np.flatnonzero(test(words)) for first, words in self.chunks()))
 
     def chunks(self) -> Iterator[tuple[int, Words]]:
         for start, end in zip(self.starts.tolist(), self.ends.tolist(), strict=True):

@@ -84,6 +84,14 @@ class Effect(NamedTuple):
     is_pac: bool = False
 
 
+def stores_x30(effect: Effect) -> bool:
+    """At a constant offset from SP."""
+    move = effect.operation
+    if not isinstance(move, Transfer):
+        return False
+    return not move.load and move.base == SP and X30 in dict(move.slots)
+
+
 # By flow: the bits that matter. Without its displacement, one branch is much like another.
 _KEPT = np.full(decoder.INVALID + 1, 0xFFFFFFFF, np.uint32)
 _KEPT[[decoder.ADR, decoder.LITERAL, decoder.CONDITIONAL, decoder.TEST]] = 0xFF00001F

@@ -106,6 +106,15 @@ class Paths:
         found: Bools = look_up(self.solver.at, nodes) != 0
         return found
 
+    def states_at(self, positions: Ints) -> Indices:
+        """The number of the State in which each word begins, be it a step or not."""
+        graph, solver = self._graph, self.solver
+        node = graph.node(positions)
+        # Other paths may join before the next step, so ask the one before where that runs on.
+        follows = (graph.steps.position[node] != positions) & graph.runs_on[node - 1]
+        earlier = np.where(follows, solver.after(node - 1), 0)
+        return np.where(earlier != 0, earlier, solver.at[node])
+
     def inner_jumps(self) -> Ints:
         """The undecoded jumps that are reached, and are not tail calls."""
         jumps = self._graph.undecoded

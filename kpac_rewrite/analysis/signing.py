@@ -16,17 +16,18 @@ import numpy as np
 from ..aarch64 import decoder, opcodes
 from ..aarch64.arithmetic import ZERO
 from ..aarch64.decoder import FP, SP, X30
-from ..arrays import Bools, Bytes, Indices, Ints, components, ints, joined, marked
+from ..arrays import Bools, Bytes, Indices, Ints, components, distinct, ints, joined, marked, member
 from ..coverage import Reason
 from .binary import Binary
-from .effects import Action, Effect, Transfer
+from .effects import Action, Effect, Transfer, stores_x30
 from .evidence import Evidence
 from .graph import Graph
+from .handing import Handing
 from .paths import Paths
 from .regions import Regions
 from .state import Address, Signed, State, is_signed
 from .sweep import Sweep
-from .switches import copies_of_sp, is_stored_away, popped
+from .switches import copies_of_frame, is_stored_away, popped
 
 _FAULTS = (Reason.UNCHECKED_RETURN, Reason.OTHER_SP, Reason.FOREIGN_ADDRESS)  # The last one wins.
 
@@ -134,7 +135,7 @@ class Proof:
             self._callers(sweep, regions, groups.holding(position[bare])),
             graph.tail_calls[0] if len(bare) else (),
             paths.inner_jumps() if not paths.reached(bare).all() else (),
-            self._savers_of_sp({popped(graph, node) for node in nodes[foreign].tolist()} - {None}),
+            graph.node(self._frames_handed_on(regions, groups, nodes[foreign])),
         )
         partners = partners[solver.each(_carries_a_signature)[solver.at[partners]]]
 
@@ -151,10 +152,15 @@ class Proof:
             return np.zeros(0, np.int32)
         return self._graph.with_flow(decoder.CALL)[callees[regions.at(sweep.call_targets)]]
 
-    def _savers_of_sp(self, sizes: set[int | None]) -> Ints:
-        """The steps after "mov xN, sp; str xN, [elsewhere]" in signed frames of these sizes."""
-        if not sizes:
-            return ints()
+    def _frames_handed_on(self, regions: Regions, groups: Groups, foreign: Indices) -> Ints:
+        """The positions of the copies of SP or x29 that lead other code to a signed slot.
+
+        Code that is built with PAC is meant to meet signatures. So it takes a sign of harm: a stack
+        switch among the `foreign` checks pops a frame of that size, or a callee loads the address
+        from the frame record and never strips it.
+        """
+        code, graph, paths = self._code, self._graph, self._paths
+        sizes = {popped(graph, node) for node in foreign.tolist()} - {None}
 
         def fits(state: State, _: Effect) -> bool:
             held = (value for _, value in (*state.registers, *state.slots))
@@ -162,6 +168,24 @@ class Proof:
             sp = state.sp
             return sp is not None and any(m.constant - sp.constant in sizes for m in modifiers)
 
-        copies = copies_of_sp(self._code)
-        copies = copies[self._paths.solver.ask(self._graph.node(copies), fits) != 0]
-        return ints(self._graph.node(copies[is_stored_away(self._code, copies)]))
+        def has_sp_at_the_record(state: State, _: Effect) -> bool:
+            return state.sp is not None and state.sp.moved(8) in state.protected_slots
+
+        copies = copies_of_frame(code)
+        nodes, of_sp = graph.node(copies), code.at(copies) >> 5 == opcodes.COPY_OF_SP >> 5
+        switched = copies[of_sp & (paths.solver.ask(nodes, fits) != 0)] if sizes else ints()
+        records = copies[~of_sp | (paths.solver.ask(nodes, has_sp_at_the_record) != 0)]
+        copies = distinct(switched, records)
+        if not len(copies):
+            return copies
+
+        saves = ints(graph.steps.position[graph.with_effect(stores_x30)])
+        saves = saves[groups.holding(copies)[regions.at(saves)]]
+        handed_on, read, reader = Handing(code, regions, groups.label, graph, paths).escapes(
+            copies, saves
+        )
+        pac = ints(graph.steps.position[graph.pac])
+        strips = groups.holding(pac[opcodes.strips(code.at(pac))])[regions.at(reader)]
+        in_callee = groups.label[regions.at(reader)] != groups.label[regions.at(read)]
+        away = switched[member(handed_on, switched) | is_stored_away(code, switched)]
+        return joined(away, read[in_callee & ~strips])

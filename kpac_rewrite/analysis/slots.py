@@ -21,7 +21,7 @@ from ..aarch64.memory import access
 from ..arrays import Bools, Indices, Ints, ints, member, one_of
 from .binary import Binary
 from .code import Code
-from .effects import Effect, Transfer
+from .effects import Effect, Transfer, stores_x30
 from .graph import Graph
 from .liveness import RETURN_ADDRESS, Liveness
 from .paths import Paths
@@ -73,12 +73,6 @@ def mark_stores(code: Code, regions: Regions, graph: Graph, liveness: Liveness) 
     Without frame pointers a prologue's store looks like any other. So outside FDEs, each counts as
     one. A spill that is mistaken for it leaves a reload in doubt, and its function is skipped.
     """
-
-    def stores_x30(effect: Effect) -> bool:
-        move = effect.operation
-        if not isinstance(move, Transfer):
-            return False
-        return not move.load and move.base == SP and X30 in dict(move.slots)
 
     def mark(nodes: Ints, field: str) -> None:
         def marked(effect: Effect) -> Effect:

@@ -102,6 +102,11 @@ class State(NamedTuple):
         return [at for at, value in self.slots if _is_saved(value)]
 
     @property
+    def protected_slots(self) -> list[Number]:
+        """Those, and the slots that hold an address which the function has signed itself."""
+        return [at for at, value in self.slots if _is_saved(value) or is_signed(value)]
+
+    @property
     def is_as_entered(self) -> bool:
         """No frame is left, and x30 holds the plain return address."""
         return self.height == 0 and self.get(X30) is Address.OWN and not self.unchecked

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..aarch64 import decoder
+from ..aarch64 import decoder, opcodes
 from ..aarch64.decoder import FP, SP
 from ..aarch64.memory import access
-from ..arrays import Bools, Ints, joined
+from ..arrays import Bools, Ints, Words, joined
 from .code import Code
 from .effects import Add, Transfer
 from .graph import Graph
 
-_COPY_OF_SP, _COPY_OF_FP = 0x910003E0, 0xAA1D03E0
 _STORED_WITHIN = 8  # Words.
 _LONGEST_SWITCH = 64  # Steps.
 
@@ -33,14 +32,19 @@ def popped(graph: Graph, node: int) -> int | None:
     return None
 
 
-def copies_of_sp(code: Code) -> Ints:
-    """The positions of each ``mov xN, sp``."""
-    return _moves(code, _COPY_OF_SP)
+def copies_of_frame(code: Code) -> Ints:
+    """The positions of each ``mov xN, sp`` and ``mov xN, x29``, but for a prologue's."""
+
+    def is_copy(words: Words) -> Bools:
+        found: Bools = (words - opcodes.COPY_OF_SP < FP) | (words - opcodes.COPY_OF_FP < FP)
+        return found
+
+    return code.where(is_copy)
 
 
 def frames_put_away(code: Code) -> Ints:
     """The positions from which SP or x29 goes to memory other than the stack."""
-    copies = joined(copies_of_sp(code), _moves(code, _COPY_OF_FP))
+    copies = copies_of_frame(code)
     found = [copies[is_stored_away(code, copies)]]
     for first, words in code.chunks():
         at = np.flatnonzero((words & 31 == FP) | (words >> 10 & 31 == FP))
@@ -52,7 +56,7 @@ def frames_put_away(code: Code) -> Ints:
 def is_stored_away(code: Code, moves: Ints) -> Bools:
     """Whether the target of each mov is soon stored, and not on the stack."""
     register = code.at(moves) & 31
-    stored, intact = np.zeros(len(moves), dtype=bool), register < FP
+    stored, intact = np.zeros(len(moves), dtype=bool), np.ones(len(moves), dtype=bool)
     for step in range(1, _STORED_WITHIN + 1):
         words = code.at(moves + step)
         memory = access(words)
@@ -61,8 +65,3 @@ def is_stored_away(code: Code, moves: Ints) -> Bools:
         intact &= decoder.registers(words)[1] >> register & 1 == 0
         intact &= decoder.flow(words) < decoder.JUMP
     return stored
-
-
-def _moves(code: Code, opcode: int) -> Ints:
-    chunks = code.chunks()
-    return joined(*(first + np.flatnonzero(w & ~np.uint32(31) == opcode) for first, w in chunks))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Ints, distinct, ints, joined, member
+from ..arrays import Bools, Ints, Words, distinct, ints, joined, member
 from ..coverage import Kind, Reason
 from . import disassembly as asm
 from .functions import Functions
@@ -42,18 +42,22 @@ class Proof:
         frames = zip(sites.address[added].tolist(), modifiers[added].tolist(), strict=True)
         self._functions, self._frames = functions, dict(frames)
         self._quick = Walker(Graph.sparse(text, functions, sites), functions, self._frames)
-        self.slots = Slots(text) if self._frames else None
+        self.slots = Slots(text, self._frames) if self._frames else None
         self._continued: list[Ints] = []
         self.findings: list[Finding] = []
         self.reached = ints()
         """The sites on some path."""
         self.plain = ints()
-        """The sites of functions that a quick walk proves, with no assumption."""
+        """The sites of functions that a quick walk proves, with no assumption. One that
+        copies SP or x29 is not among them if any site is said to hand its address on."""
 
         self._prove(functions.entries)
         signing = (sites.word == asm.PACIASP) & (sites.reason != Reason.DATA)
         signs = sites.address[signing | (added & (sites.kind == Kind.SAVE))]
         self._prove(signs[text.holds(signs) & ~member(self.reached, signs)])
+        if np.any(sites.reason == Reason.FOREIGN_ADDRESS):
+            copiers = distinct(functions.part(text.where(_copies_the_frame)))
+            self.plain = self.plain[~member(copiers, functions.part(self.plain))]
         # An entry that signed paths lead into, and that nobody calls, is a cold part.
         cold = set(joined(*self._continued).tolist()) - set(functions.called.tolist())
         self.findings = [finding for finding in self.findings if finding.function not in cold]
@@ -94,6 +98,12 @@ class Proof:
             for (node, fault), patched in walk.faults.items():
                 self.findings.append(Finding(int(at[node]), fault, patched, int(at[start])))
         self.reached = distinct(self.reached, at[met])
+
+
+def _copies_the_frame(words: Words) -> Bools:
+    """mov xN, sp and mov xN, x29."""
+    found: Bools = np.isin(words >> 5, (0x910003E0 >> 5, 0xAA1D03E0 >> 5)) & (words & 31 < 29)
+    return found
 
 
 def check(text: Text, proof: Proof, sites: Sites, strict: bool, problems: Problems) -> None:

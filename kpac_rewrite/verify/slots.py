@@ -6,94 +6,44 @@ through those two is held against that, and so is one through a pointer that was
 
 from __future__ import annotations
 
-import re
-from functools import lru_cache
-from typing import NamedTuple
-
 import numpy as np
 
 from ..arrays import Bools, Ints, Words, count_between, distinct, ints, joined, member, spans
 from ..coverage import Kind
 from . import disassembly as asm
-from . import displaced
+from . import displaced, handing
 from .functions import Functions
 from .graph import Graph
 from .problems import Problems
 from .record import Sites
 from .text import Text
 from .tracking import State
+from .uses import NONE, SP, uses
 from .walks import Walk
 
-_SP, _NONE = 31, -1
 _FAR = 1 << 40
 _MOV_FROM_X29 = 0xAA1D03E0
 _PLT_PUSH = 0xA9BF7BF0  # The linker's stp x16, x30, [sp, #-16]!, which only a br leads to.
 _FOLLOWED_WORDS = 4
 _LONGEST_EPILOGUE = 16
-_ADDRESS = re.compile(r"\[(sp|x\d+)(?:, (#-?\w+))?\]!?$")
-_SIZES = {"x": 8, "w": 4, "q": 16, "d": 8, "s": 4, "h": 2, "b": 1}
-_NARROW = re.compile(r"ld.*?(?:rs?([bh])|s(w))$")
-
-
-class _Use(NamedTuple):
-    """Either a load of `size` bytes, or a sum that goes to `target`."""
-
-    base: int = _NONE
-    offset: int = 0
-    size: int = 0
-    target: int = _NONE
-    written: int = 0
-    """A mask; every register after a branch."""
-
-
-def _number(register: str) -> int:
-    return _SP if register.endswith("sp") else int(register[1:])
-
-
-@lru_cache(maxsize=1 << 17)
-def _use(word: int) -> _Use:
-    instruction = asm.decode(word)
-    mnemonic, operands = instruction
-    written = sum({1 << _number(register) for register in instruction.written})
-    if not mnemonic or (word >> 26 & 7 == 0b101 and word >> 24 != 0xD5):
-        return _Use(written=-1)
-    for index, operand in enumerate(operands):
-        if found := _ADDRESS.match(operand):
-            base, moves = _number(found[1]), operand[-1] == "!" or index + 1 < len(operands)
-            narrow = _NARROW.match(mnemonic)
-            size = _SIZES[narrow[1] or narrow[2]] if narrow else _SIZES.get(operands[0][0], 1)
-            size *= mnemonic.startswith("ld") * (2 if "p" in mnemonic[2:4] and index == 2 else 1)
-            return _Use(base, asm.number(found[2] or "0"), size, _NONE, written | moves << base)
-    is_sum = mnemonic in ("add", "sub") and operands[2][0] == "#"
-    if (is_sum or mnemonic == "mov") and operands[1] in ("sp", "x29") and operands[0][0] == "x":
-        amount = asm.number(operands[2]) << 12 * (len(operands) > 3) if is_sum else 0
-        amount *= -1 if mnemonic == "sub" else 1
-        target = _number(operands[0]) if operands[0] not in ("x29", "x30", "xzr") else _NONE
-        return _Use(_number(operands[1]), amount, 0, target, written)
-    return _Use(written=written)
-
-
-def _uses(words: Words) -> Ints:
-    """The fields of _Use, as rows."""
-    values = distinct(words)
-    table = ints(list(map(_use, values.tolist()))).reshape(-1, len(_Use._fields))
-    return table[values.searchsorted(words)].T
 
 
 def _may_move_x30(words: Words) -> Bools:
-    found: Bools = (words >> 5 & 31 == _SP) & ((words & 31 == 30) | (words >> 10 & 31 == 30))
+    found: Bools = (words >> 5 & 31 == SP) & ((words & 31 == 30) | (words >> 10 & 31 == 30))
     found &= words != _PLT_PUSH
     return found
 
 
 def _may_use_the_frame(words: Words) -> Bools:
-    found: Bools = np.isin(words >> 5 & 31, (29, _SP)) | (words & 0xFFFFFFE0 == _MOV_FROM_X29)
+    found: Bools = np.isin(words >> 5 & 31, (29, SP)) | (words & 0xFFFFFFE0 == _MOV_FROM_X29)
+    found |= (words & 0x0E400000 == 0x08000000) & ((words & 31 == 29) | (words >> 10 & 31 == 29))
     return found
 
 
 class Slots:
-    def __init__(self, text: Text) -> None:
-        self._text = text
+    def __init__(self, text: Text, frames: dict[int, int]) -> None:
+        """`frames` has the modifier of each added site, as a distance from SP, by address."""
+        self._text, self._frames = text, frames
         self._visits: dict[Graph, tuple[list[int], list[State]]] = {}
 
     def note(self, graph: Graph, walk: Walk) -> None:
@@ -109,8 +59,13 @@ class Slots:
         reloads = sites.address[added & (sites.kind == Kind.RELOAD)]
         readers, reached, users = ints(), ints(), self._text.where(_may_use_the_frame)
         for graph, (nodes, states) in self._visits.items():
-            readers = distinct(readers, self._readers(users, graph, ints(nodes), states))
+            at, above = _in_frames(users, graph, ints(nodes), states)
+            readers = distinct(readers, self._readers(at, above))
             reached = distinct(reached, graph.at[nodes])
+            if not graph.is_dense:
+                saves = sites.address[added & (sites.kind == Kind.SAVE)]
+                wrong = handing.handed_on(self._text, functions, saves, self._frames, at, above)
+                problems.add_each(wrong, "this hands on a frame whose return address is signed")
         readers = readers[~member(reloads, readers)]
         problems.add_each(readers, "this reads the signed return address")
 
@@ -139,29 +94,34 @@ class Slots:
             words = self._text.at(at[open_])
             kinds = displaced.kinds(words)
             load[open_] = np.where(kinds == Kind.RELOAD, at[open_], 0)
-            open_ = open_[(_uses(words)[-1] >> _SP & 1 == 0) & (kinds == Kind.OTHER)]
+            open_ = open_[(uses(words).written >> SP & 1 == 0) & (kinds == Kind.OTHER)]
             at += 4
         return starts[load > 0], load[load > 0]
 
-    def _readers(self, at: Ints, graph: Graph, nodes: Ints, states: list[State]) -> Ints:
-        """Of the words `at`. A node's State holds for those since the node before."""
-        known = {s: [_FAR if at is None else at for at in s.distances] for s in set(states)}
-        above = ints(list(map(known.__getitem__, states))).reshape(-1, 2)
-        framed = np.flatnonzero((above != _FAR).any(axis=1))
-        nodes, above = nodes[framed], above[framed]
-        last = graph.at[nodes]
-        first = last if graph.is_dense else np.where(nodes > 0, graph.at[nodes - 1] + 4, last)
-
-        counts = count_between(at, first, last)
-        at, above = at[spans(at.searchsorted(first), counts)], np.repeat(above, counts, axis=0)
-        base, offset, size, register, _ = _uses(self._text.at(at))
-        slot = np.select([base == _SP, base == 29], list(above.T), _FAR) - offset
-        found = [at[(size > 0) & (slot > -8) & (slot < size)]]
-        lasts = (register != _NONE) & (slot < _FAR >> 1)
+    def _readers(self, at: Ints, above: Ints) -> Ints:
+        use = uses(self._text.at(at))
+        slot = np.select([use.base == SP, use.base == 29], list(above.T), _FAR) - use.offset
+        found = [at[(use.size > 0) & (slot > -8) & (slot < use.size)]]
+        register, lasts = use.target, (use.target != NONE) & (slot < _FAR >> 1)
         for _ in range(_FOLLOWED_WORDS):
             at, register, slot = at[lasts] + 4, register[lasts], slot[lasts]
-            base, offset, size, _, written = _uses(self._text.at(at))
-            overlaps = (slot - offset > -8) & (slot - offset < size)
-            found.append(at[(base == register) & (size > 0) & overlaps])
-            lasts = written >> register & 1 == 0
+            use = uses(self._text.at(at))
+            overlaps = (slot - use.offset > -8) & (slot - use.offset < use.size)
+            found.append(at[(use.base == register) & (use.size > 0) & overlaps])
+            lasts = use.written >> register & 1 == 0
         return joined(*found)
+
+
+def _in_frames(at: Ints, graph: Graph, nodes: Ints, states: list[State]) -> tuple[Ints, Ints]:
+    """Those of the words that have a signed slot, and how far it lies above SP and above x29.
+
+    A node's State holds for the words since the node before. A word comes once for each State.
+    """
+    known = {s: [_FAR if at is None else at for at in s.distances] for s in set(states)}
+    above = ints(list(map(known.__getitem__, states))).reshape(-1, 2)
+    framed = np.flatnonzero((above != _FAR).any(axis=1))
+    nodes, above = nodes[framed], above[framed]
+    last = graph.at[nodes]
+    first = last if graph.is_dense else np.where(nodes > 0, graph.at[nodes - 1] + 4, last)
+    counts = count_between(at, first, last)
+    return at[spans(at.searchsorted(first), counts)], np.repeat(above, counts, axis=0)

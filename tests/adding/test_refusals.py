@@ -26,8 +26,7 @@ NAMES += [
 RUNNABLE = [name for name in NAMES if name != "slot_reader_moves_the_address"]
 UNSEEN = {
     "slot_reader_moves_the_address": "a store over the slot is taken for an attack",
-    "shared_frame_is_resumed_by_another": "each function is proved by itself",
-    "shared_frame_jumps_to_a_cold_part": "the same",
+    "shared_frame_jumps_to_a_cold_part": "each function is proved by itself",
     "shared_frame_jumps_after_an_alloca": "the same",
 }
 """What `verify` cannot find, as docs/verify.md says."""

@@ -2,33 +2,7 @@
  * Functions that work as they are, and would break if their slot were signed. Each returns 1 in w0.
  * A name begins with the reason for which it must be skipped, or with "protected".
  */
-#ifdef NO_RULES
-#define CFI(...)
-#else
-#define CFI(...) __VA_ARGS__
-#endif
-
-	.macro	begin name
-	.global	\name
-	.type	\name, %function
-\name:	CFI(.cfi_startproc)
-	.endm
-
-	.macro	finish name
-	CFI(.cfi_endproc)
-	.size	\name, . - \name
-	.endm
-
-	.macro	push
-	stp	x29, x30, [sp, #-16]!
-	CFI(.cfi_def_cfa_offset 16; .cfi_offset x29, -16; .cfi_offset x30, -8)
-	mov	x29, sp
-	.endm
-
-	.macro	pop
-	ldp	x29, x30, [sp], #16
-	CFI(.cfi_def_cfa_offset 0; .cfi_restore x29; .cfi_restore x30)
-	.endm
+#include "macros.h"
 
 /* \load puts the slot, or its upper part, into x1. All is well if the top 16 bits are clear. */
 	.macro	reader name, shift, load:vararg
@@ -99,7 +73,7 @@
 	ret
 	finish	protected_calls_that
 
-	begin	no_reload_reloads_far_from_its_pointer
+	begin	slot_reader_reloads_far_from_its_pointer
 	push
 	bl	one
 	mov	x2, sp
@@ -107,7 +81,17 @@
 1:	ldp	x29, x30, [x2]
 	add	sp, sp, #16
 	ret
-	finish	no_reload_reloads_far_from_its_pointer
+	finish	slot_reader_reloads_far_from_its_pointer
+
+	begin	no_reload_reloads_through_a_computed_pointer
+	push
+	bl	one
+	mov	x2, sp
+	eor	x2, x2, xzr
+	ldp	x29, x30, [x2]
+	add	sp, sp, #16
+	ret
+	finish	no_reload_reloads_through_a_computed_pointer
 
 	begin	unknown_frame_restores_sp_from_memory
 	push
