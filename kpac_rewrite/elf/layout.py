@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 from . import image as elf
 from . import notes
 from .image import PHDR, Image, align_up
+from .interpreter import may_be_interpreter, with_bss_in_file
 from .space import PAGE, is_zero, padding_after, section_table, split_file
 
 _ALIGNMENT = 16
@@ -31,8 +32,10 @@ _MOVABLE_SECTIONS = (elf.SHT_HASH, elf.SHT_GNU_HASH, elf.SHT_DYNSYM)
 
 @dataclass(frozen=True)
 class Layout:
+    image: Image
+    """What the output starts from: the original, or a copy with zeroes put in."""
     kept: int
-    """The original's bytes up to here keep their offsets."""
+    """Its bytes up to here keep their offsets."""
     trailer: memoryview
     offset: int
     address: int
@@ -49,6 +52,9 @@ class Layout:
     """The addresses that the annex may take."""
     stop: int = elf.MAX_ADDRESS
     """The new segment must end by this address."""
+    ends_on_page: bool = False
+    after_bss: range = range(0)
+    """The addresses of zeroes that the data segment has gained. interpreter.py explains both."""
 
     @property
     def reserved(self) -> int:
@@ -68,6 +74,13 @@ def layout_in_padding(image: Image, new_headers: int) -> Layout | None:
 
 def layout_on_top(image: Image, new_headers: int, with_annex: bool = False) -> Layout:
     """The new segment above all others."""
+    if not may_be_interpreter(image):
+        return _on_top(image, new_headers, with_annex)
+    image, zeroes = with_bss_in_file(image)
+    return replace(_on_top(image, new_headers, with_annex), ends_on_page=True, after_bss=zeroes)
+
+
+def _on_top(image: Image, new_headers: int, with_annex: bool) -> Layout:
     layout, padding = _with_table(image, new_headers + with_annex), _first_padding(image)
     layout = replace(layout, annex=padding if with_annex else range(0))
     if not layout.table_moves:
@@ -101,7 +114,7 @@ def _with_table(image: Image, new_headers: int) -> Layout:
     offset = align_up(kept, _ALIGNMENT)
     dropped = tuple(_spare_headers(image)[:new_headers])
     size = (len(image.segments) - len(dropped) + new_headers) * PHDR.size
-    layout = Layout(kept, trailer, offset, _top(image) + offset % PAGE, dropped, size)
+    layout = Layout(image, kept, trailer, offset, _top(image) + offset % PAGE, dropped, size)
     if len(dropped) == new_headers:
         return layout
     if (displaced := _in_the_way(image, size)) is not None:

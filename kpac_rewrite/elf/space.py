@@ -7,7 +7,18 @@ import struct
 import numpy as np
 
 from ..errors import KpacError
-from .image import EHDR, MAX_SIZE, PHDR, PT_NULL, SHDR, SHT_STRTAB, Image, Section, Segment
+from .image import (
+    EHDR,
+    MAX_SIZE,
+    PHDR,
+    PT_NULL,
+    SHDR,
+    SHF_ALLOC,
+    SHT_STRTAB,
+    Image,
+    Section,
+    Segment,
+)
 
 PAGE = 1 << 16
 """The largest page size of an arm64 kernel."""
@@ -99,39 +110,50 @@ def padding_after(image: Image, load: Segment) -> range:
     return gap[: size if is_zero(image.data[offset : offset + size]) else 0]
 
 
-def can_pad(image: Image, load: Segment) -> bool:
-    """Whether the file can be cut after this segment, and the rest moved on by one PAGE."""
-    cut, extents = load.p_offset + load.p_filesz, _extents(image)
+def can_cut(image: Image, cut: int) -> bool:
+    """Whether the file can be cut at this offset, and the rest moved on by whole PAGEs."""
     return (
-        len(image.data) + PAGE <= MAX_SIZE
-        and 0 < len(gap_after(image, load)) <= PAGE
-        and image.header.e_phoff < cut
-        and any(extent.start >= cut for extent in extents)
-        and not any(extent.start < cut < extent.stop for extent in extents)
+        image.header.e_phoff < cut
+        and not any(extent.start < cut < extent.stop for extent in _extents(image))
         and not any(s.sh_offset < cut < s.sh_offset + s.file_size for s in image.sections)
         and not section_table(image).start < cut < section_table(image).stop
         and all(s.p_align <= PAGE for s in image.segments if s.p_offset >= cut)
     )
 
 
+def can_pad(image: Image, load: Segment) -> bool:
+    cut = load.p_offset + load.p_filesz
+    return (
+        len(image.data) + PAGE <= MAX_SIZE
+        and 0 < len(gap_after(image, load)) <= PAGE
+        and any(extent.start >= cut for extent in _extents(image))
+        and can_cut(image, cut)
+    )
+
+
 def padded(image: Image, load: Segment) -> Image:
-    """The same program with a PAGE of padding after a segment. Only file offsets change.
+    """The same program with a PAGE of padding after a segment.
 
     lld leaves a gap in the addresses after the code, but no bytes in the file to fill it with.
     """
-    cut = load.p_offset + load.p_filesz
+    return Image(with_zeroes(image, load.p_offset + load.p_filesz, PAGE))
+
+
+def with_zeroes(image: Image, cut: int, size: int, bss_stays: bool = False) -> bytearray:
+    """The file with zeroes put in at an offset. Only the offsets in its headers change."""
 
     def moved(offset: int) -> int:
-        return offset + PAGE if offset >= cut else offset
+        return offset + size & _WORD if offset >= cut else offset
 
-    data = bytearray().join((image.data[:cut], bytes(PAGE), image.data[cut:]))
+    data = bytearray().join((image.data[:cut], bytes(size), image.data[cut:]))
     header = image.header._replace(e_shoff=moved(image.header.e_shoff) if image.sections else 0)
     EHDR.pack_into(data, 0, *header)
     for index, segment in enumerate(image.segments):
-        if segment.p_type != PT_NULL:
-            fields = segment._replace(p_offset=moved(segment.p_offset) & _WORD)
+        if segment.p_type != PT_NULL and (segment.p_filesz or not bss_stays):
+            fields = segment._replace(p_offset=moved(segment.p_offset))
             PHDR.pack_into(data, header.e_phoff + index * PHDR.size, *fields)
     for index, section in enumerate(image.sections):
-        new = section._replace(sh_offset=moved(section.sh_offset) & _WORD)
-        SHDR.pack_into(data, header.e_shoff + index * SHDR.size, *new)
-    return Image(data)
+        if section.file_size or not (bss_stays and section.sh_flags & SHF_ALLOC):
+            new = section._replace(sh_offset=moved(section.sh_offset))
+            SHDR.pack_into(data, header.e_shoff + index * SHDR.size, *new)
+    return data

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Buffer
+from ..errors import KpacError
 from . import image as elf
 from .dynamic import DT_GNU_HASH, DT_HASH, DT_SYMTAB, DYN, Dynamic
-from .image import EHDR, PHDR, SHDR, Image, Section, Segment, align_up
+from .image import EHDR, PHDR, SHDR, Section, Segment, align_up
 from .layout import Layout
 from .sections import SectionTable
 from .space import PAGE
@@ -28,8 +30,8 @@ class Piece(NamedTuple):
 class Writer:
     """The new segment starts with ``head_size`` bytes of the caller's; ``free`` is what follows."""
 
-    def __init__(self, image: Image, dynamic: Dynamic, layout: Layout, head_size: int) -> None:
-        self._image, self._dynamic, self._layout = image, dynamic, layout
+    def __init__(self, layout: Layout, head_size: int) -> None:
+        self._image, self._layout = layout.image, layout
         self.free = layout.address + head_size
         self._displaced_to = self.free + (layout.displaced.start - self.free) % 64
         if layout.displaced:
@@ -48,8 +50,11 @@ class Writer:
     ) -> tuple[SectionTable, int, int, int]:
         """The sections; and the offsets of their names, of their table, and of what follows."""
         image, layout = self._image, self._layout
-        end = max(self.free, *(piece.address + len(piece.data) for piece in pieces))
-        size = end - layout.address
+        # Where the new segment lies in padding, there can be pieces in the segments above it.
+        inside = [piece for piece in pieces if layout.address <= piece.address < layout.stop]
+        end = max([self.free, *(piece.address + len(piece.data) for piece in inside)])
+        tail = range(end, align_up(end, PAGE) if layout.ends_on_page else end)
+        size = tail.stop - layout.address
         flags = elf.PF_R | elf.PF_X
         place = (layout.offset, layout.address, layout.address)
         self._added = [Segment(elf.PT_LOAD, flags, *place, size, size, PAGE)]
@@ -60,7 +65,7 @@ class Writer:
                 Segment(elf.PT_LOAD, first.p_flags, offset, start, start, 0, 0, first.p_align)
             )
         self._loads = sorted([*image.loads, *self._added], key=lambda load: load.p_vaddr)
-        table = self._sections(pieces, erased)
+        table = self._sections(pieces, erased, tail)
         names, count = table.names, len(table.headers)
         names_offset = max(layout.offset + size, layout.kept)
         shoff = align_up(names_offset + len(names), 8) if count else 0
@@ -99,6 +104,7 @@ class Writer:
             self._put(names_offset, names)
             self._put(shoff, b"".join(SHDR.pack(*section) for section in sections))
         self._put(0, EHDR.pack(*header))
+        _check_disjoint(segments)
         return out
 
     def _put(self, offset: int, data: Buffer) -> None:
@@ -121,15 +127,16 @@ class Writer:
         displaced, first = self._layout.displaced, self._image.loads[0]
         if not displaced:
             return
-        for index, (tag, value) in enumerate(self._dynamic.entries.tolist()):
+        dynamic = Dynamic(self._image)
+        for index, (tag, value) in enumerate(dynamic.entries.tolist()):
             offset = value - first.p_vaddr + first.p_offset
             if tag in (DT_HASH, DT_GNU_HASH, DT_SYMTAB) and offset in displaced:
-                field = self._dynamic.offset + index * DYN.itemsize + 8
+                field = dynamic.offset + index * DYN.itemsize + 8
                 self._put(field, self._new_place(offset)[1].to_bytes(8, "little"))
         self._put(self._offset(self._displaced_to), self._out[displaced.start : displaced.stop])
         self._put(displaced.start, bytes(len(displaced)))
 
-    def _sections(self, pieces: list[Piece], erased: list[range]) -> SectionTable:
+    def _sections(self, pieces: list[Piece], erased: list[range], tail: range) -> SectionTable:
         table = SectionTable(self._image)
         for index, section in enumerate(self._image.sections):
             if section.file_size and section.sh_offset in self._layout.displaced:
@@ -141,6 +148,8 @@ class Writer:
             place = (piece.address, self._offset(piece.address), len(piece.data))
             table.put(piece.name, Section(0, elf.SHT_PROGBITS, flags, *place, 0, 0, 4, 0))
         zeroes = [(part, elf.SHF_ALLOC) for part in self._bare_edges(table.headers, erased)]
+        kept = [(self._layout.after_bss, elf.SHF_ALLOC | elf.SHF_WRITE), (tail, elf.SHF_ALLOC)]
+        zeroes += [(part, flags) for part, flags in kept if part]
         annex, is_code = self._layout.annex, self._image.loads[0].p_flags & elf.PF_X
         if annex and is_code and not any(p.executable and p.address in annex for p in pieces):
             # eu-elflint wants an executable section in an executable segment, if only an empty one.
@@ -208,3 +217,13 @@ class Writer:
     def _at(self, segment: Segment, address: int, size: int) -> Segment:
         place = (self._offset(address), address, address, size, size)
         return Segment(segment.p_type, segment.p_flags, *place, segment.p_align)
+
+
+def _check_disjoint(segments: list[Segment]) -> None:
+    """A last line of defence, since a loader would map one over the other without a word."""
+    for below, above in pairwise(s for s in segments if s.p_type == elf.PT_LOAD):
+        if below.p_vaddr + below.p_memsz > above.p_vaddr:
+            raise KpacError(
+                f"the hardened file's segments would overlap at {above.p_vaddr:#x}",
+                "this is a bug in kpac-rewrite; report it, and leave the file out with --exclude",
+            )

@@ -19,7 +19,6 @@ import numpy as np
 from ..aarch64.opcodes import BRANCH_REACH
 from ..arrays import Bools, Ints, joined
 from ..coverage import Form, Reason
-from ..elf.dynamic import Dynamic
 from ..elf.image import PF_R, PF_W, PF_X, PHDR, PT_GNU_EH_FRAME, Image, Segment, align_up
 from ..elf.layout import Layout, layout_in_padding, layout_on_top
 from ..elf.space import can_pad, gap_after, padded, padding_after
@@ -82,7 +81,7 @@ def many_are_stranded(plan: Plan) -> bool:
 class Placer:
     """Fits ``plan`` to a place for the stubs; ``allocate`` then gives every piece its address.
 
-    ``image`` is what the output starts from: the original, or a copy with padding after the code.
+    ``image`` is the original, or a copy with padding after the code.
     ``free`` is the room that the old unwind tables leave, or None if they are not rebuilt.
     """
 
@@ -110,7 +109,6 @@ class Placer:
         `cuts` are the offsets at which the stub block can be parted.
         """
         image, code = self.image, self._binary.code
-        dynamic = self._binary.dynamic if image is self._binary.image else Dynamic(image)
         choices = [(self._layout, self._islands, [self._stub_island] if self._stub_island else [])]
         if layout := layout_in_padding(image, self._new_headers):
             islands = find_islands(image, layout, self._free)
@@ -119,7 +117,7 @@ class Placer:
             if in_reach(ends, range(image.loads[0].p_vaddr, layout.stop)).all():
                 choices.insert(0, (layout, islands, near))
         for layout, islands, for_stubs in choices:
-            writer = Writer(image, dynamic, layout, record_size)
+            writer = Writer(layout, record_size)
             segment = Island(writer.free, layout.stop, True)
             stubs = _take(for_stubs, stub_size, _STUB_ALIGNMENT)
             pieces = list(zip(table_sizes, _TABLE_ALIGNMENTS, strict=False))

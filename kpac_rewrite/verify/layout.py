@@ -14,10 +14,12 @@ from .record import Record
 LARGEST_PAGE = 1 << 16
 _POINTING = (elf.PT_DYNAMIC, elf.PT_INTERP, elf.PT_PHDR, elf.PT_GNU_EH_FRAME, elf.PT_GNU_PROPERTY)
 _NT_GNU_PROPERTY_TYPE_0, _FEATURE_1_AND = 5, 0xC0000000
+_ET_DYN, _DT_NEEDED, _MAX_LOADERS_BSS = 3, 1, 1 << 20
 
 
 def check(binary: Binary, record: Record, problems: Problems) -> None:
-    for address, text in (*_segments(binary, record), *_sections(binary, record)):
+    loader = _as_interpreter(binary, record)
+    for address, text in (*_segments(binary, record), *_sections(binary, record), *loader):
         problems.add(address, text)
     if record.sites.protected.any():
         for _, address in bti_bytes(binary):
@@ -55,6 +57,23 @@ def _segments(binary: Binary, record: Record) -> Iterator[tuple[int, str]]:
             yield segment.address, "a program header's address and offset disagree"
     if not any(s.offset <= table.start and table.stop <= s.offset + s.size for s in binary.loads):
         yield binary.loads[0].address, "the program header table is not loaded"
+
+
+def _as_interpreter(binary: Binary, record: Record) -> Iterator[tuple[int, str]]:
+    """Linux before 6.7 gives a loader only one .bss, and starts it by writing after the last byte
+    that the file maps. A file that needs no other and has an entry point can serve as a loader.
+    """
+    *others, top = binary.loads
+    alone = not binary.segments_of(elf.PT_INTERP) and _DT_NEEDED not in binary.dynamic
+    if top is not record.segment or not others or not alone or not record.original_entry:
+        return
+    data, bss = others[-1], others[-1].memory_size - others[-1].size
+    if binary.data[16] != _ET_DYN or not data.size or bss > _MAX_LOADERS_BSS:
+        return
+    if bss:
+        yield data.address + data.size, "Linux before 6.7 would not map this .bss of a loader"
+    if (end := top.address + top.size) % LARGEST_PAGE:
+        yield end, "Linux before 6.7 would write after a loader's last segment, which is read-only"
 
 
 def clash(earlier: elf.Segment, later: elf.Segment) -> bool:

@@ -6,7 +6,9 @@ be equal. Once any inserted padding is in the copy too, one offset serves both.
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -33,7 +35,7 @@ class Comparison:
     def __init__(self, old: Binary, new: Binary, record: Record, problems: Problems) -> None:
         if len(old.data) != record.original_size or old.entry != record.original_entry:
             raise Damage("it was not made from this original: the size or entry point differs")
-        old = _padded_like(old, new)
+        old = _padded_like(_filled_like(old, new), new)
         self._old, self._new, self._record, self._problems = old, new, record, problems
         self._expected = np.frombuffer(old.data, np.uint8).copy()
         self._found = np.frombuffer(new.data, np.uint8).copy()
@@ -238,16 +240,43 @@ def _padded_like(old: Binary, new: Binary) -> Binary:
     code = [load for load in old.loads if load.flags & elf.PF_X]
     if not code or not _landmarks(new, 0) & _landmarks(old, LARGEST_PAGE):
         return old
-    cut = code[-1].offset + code[-1].size
-    data = bytearray(old.data)
-    table = old.segment_table.start
-    fields = [table + 56 * n + 8 for n, s in enumerate(old.segments) if s.type != elf.PT_NULL]
-    fields += [start + 24 for start in old.section_table[::64]]
+    return Binary(bytes(_spread(old, code[-1], LARGEST_PAGE, lambda _: True)))
+
+
+def _filled_like(old: Binary, new: Binary) -> Binary:
+    """The original with its .bss in the file, and zeroes to the end of that page, as a loader's."""
+    last = old.loads[-1]
+    size = (last.address + last.memory_size | LARGEST_PAGE - 1) + 1 - last.address
+    is_filled = any((s.address, s.size) == (last.address, size) for s in new.loads)
+    if last.size == last.memory_size or not is_filled:
+        return old
+
+    def moves(part: Segment | Section) -> bool:
+        if isinstance(part, Segment):
+            return part.size > 0
+        return part.in_file or not part.flags & elf.SHF_ALLOC
+
+    data = _spread(old, last, size - last.size + LARGEST_PAGE - 1 & -LARGEST_PAGE, moves)
+    sizes = old.segment_table.start + 56 * old.segments.index(last) + 32
+    struct.pack_into("<2Q", data, sizes, size, size)
+    return Binary(bytes(data))
+
+
+def _spread(
+    old: Binary, load: Segment, zeroes: int, moves: Callable[[Segment | Section], bool]
+) -> bytearray:
+    """The file with zeroes after a segment, and with the headers that `moves` picks corrected."""
+    cut, data = load.offset + load.size, bytearray(old.data)
+    segments = zip(old.segment_table[::56], old.segments, strict=True)
+    sections = zip(old.section_table[::64], old.sections, strict=True)
+    fields = [at + 8 for at, part in segments if part.type != elf.PT_NULL and moves(part)]
+    fields += [at + 24 for at, part in sections if moves(part)]
     fields += [40] if old.sections else []  # p_offset, sh_offset and e_shoff
     for at in fields:
         if cut <= (offset := int.from_bytes(data[at : at + 8], "little")):
-            data[at : at + 8] = ((offset + LARGEST_PAGE) % (1 << 64)).to_bytes(8, "little")
-    return Binary(b"".join((data[:cut], bytes(LARGEST_PAGE), data[cut:])))
+            data[at : at + 8] = ((offset + zeroes) % (1 << 64)).to_bytes(8, "little")
+    data[cut:cut] = bytes(zeroes)
+    return data
 
 
 def _landmarks(binary: Binary, shift: int) -> set[tuple[object, int]]:

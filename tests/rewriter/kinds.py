@@ -106,6 +106,7 @@ PROGRAM_KINDS = {
     "gold": _compiled(THROW, "-fuse-ld=gold"),
     "lld": _compiled(THROW, _LLD, compiler="clang++"),
     "separate-code": _compiled(THROW, "-Wl,-z,separate-code"),
+    "rosegment": _compiled(THROW, f"-T{PROGRAMS}/rosegment.ld"),
     "static": _compiled(THROW, "-static"),
     "static-pie": _compiled(THROW, "-static-pie"),
     "static-libgcc": _compiled(THROW, "-static-libgcc", "-static-libstdc++"),

@@ -27,7 +27,7 @@ LATER_TOOLS = {
     "eu-strip": ["eu-strip"],
     "patchelf": ["patchelf", "--set-rpath", "/a/longer/path/than/there/is/room/for"],
 }
-TABLE_MOVES = {"static", "static-bss-300m", "signed-static", "musl-static"}
+TABLE_MOVES = {"rosegment", "static", "static-bss-300m", "signed-static", "musl-static"}
 """What follows their program headers cannot move."""
 
 

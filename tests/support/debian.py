@@ -137,14 +137,15 @@ def libllvm():
     return package_files("libllvm19") / "usr/lib/aarch64-linux-gnu/libLLVM.so.19.1"
 
 
-def stock_kernel_files():
+def stock_kernel_files(suite=SUITE):
     """The package of Debian's own arm64 kernel, which knows nothing of KPAC."""
-    depends = run_tool("dpkg-deb", "--field", download_deb("linux-image-cloud-arm64"), "Depends")
-    return package_files(re.search(r"linux-image-\S+", depends)[0])
+    latest = download_deb("linux-image-cloud-arm64", suite)
+    depends = run_tool("dpkg-deb", "--field", latest, "Depends")
+    return package_files(re.search(r"linux-image-\S+", depends)[0], suite)
 
 
-def stock_kernel():
-    return next(stock_kernel_files().glob("boot/vmlinuz-*"))
+def stock_kernel(suite=SUITE):
+    return next(stock_kernel_files(suite).glob("boot/vmlinuz-*"))
 
 
 def _mirror():

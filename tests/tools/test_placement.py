@@ -9,9 +9,10 @@ import pytest
 from kpac_rewrite import Form, Notice, Options, harden, harden_file, inspect
 from kpac_rewrite.verify import verify
 from tests.rewriter.helpers import outcomes, parse, symbols
-from tests.rewriter.kinds import LIBDIR, WORK
+from tests.rewriter.kinds import LIBDIR, PROGRAM_KINDS, WORK
 from tests.support import debian
 from tests.support.guest import run_batch
+from tests.support.release import SECOND, harden_with_release
 from tests.support.tools import CROSS_COMPILE, cross_compile, require, run_tool
 
 OBJCOPY, STRIP = CROSS_COMPILE + "objcopy", CROSS_COMPILE + "strip"
@@ -113,6 +114,14 @@ def test_strip_keeps_the_zeroed_table_that_start_up_code_reads(tmp_path):
     stripped = program.read_bytes()
     (offset,) = parse(stripped).address_offsets(old["sh_addr"], old["sh_size"])
     assert not any(stripped[offset : offset + old["sh_size"]])
+
+
+def test_verify_rejects_the_second_releases_segment_over_a_read_only_one(tmp_path):
+    program = PROGRAM_KINDS["rosegment"](tmp_path / "throw")
+    old = harden_with_release(program, tmp_path / "old", commit=SECOND)
+    problem = verify(old.read_bytes()).problems[0]
+    assert problem.address == 0x10000
+    assert problem.text == "this segment overlaps the one before it, or is out of order"
 
 
 def many_frames(path, *flags):
