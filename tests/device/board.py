@@ -11,6 +11,15 @@ from tests.support.guest import run_batch
 from tests.support.tools import REPOSITORY, run_tool
 
 PACKAGES = (*debian.SHELL_PACKAGES, "apt", "diffutils", "libc-bin", "python3")
+SYSTEM = (
+    *debian.SHELL_PACKAGES,
+    *("dbus", "kmod", "libc-bin", "libstdc++6", "login", "mount", "systemd-sysv", "udev"),
+    "util-linux",
+)
+# What an installer would have seen to. An empty unit is masked, and this one takes a minute here.
+INSTALLER_WRITES = dict.fromkeys(
+    ("etc/machine-id", "etc/fstab", "etc/systemd/system/systemd-hwdb-update.service"), b""
+)
 
 
 def wheels():

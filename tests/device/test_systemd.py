@@ -13,21 +13,13 @@ from tests.cli.helpers import make_tree, program, put, spawn
 from tests.containers.helpers import make_cpio, make_deb
 from tests.containers.images import MIB, make_ext
 from tests.device import board, page
+from tests.device.board import INSTALLER_WRITES, SYSTEM
 from tests.support import debian
 from tests.support.guest import PAC_CPU, SIGILL_STATUS
 from tests.support.tools import REPOSITORY, run_tool
 from tests.support.trees import hardened_tree
 from tests.system.unwinding import EXPECTED
 
-SYSTEM = (
-    *debian.SHELL_PACKAGES,
-    *("dbus", "kmod", "libc-bin", "libstdc++6", "login", "mount", "systemd-sysv", "udev"),
-    "util-linux",
-)
-# What an installer would have seen to. An empty unit is masked, and this one takes a minute here.
-INSTALLER_WRITES = dict.fromkeys(
-    ("etc/machine-id", "etc/fstab", "etc/systemd/system/systemd-hwdb-update.service"), b""
-)
 VENV = ("python3-venv", "python3.13-venv", "python3-pip-whl", "python3-setuptools-whl")
 BUNDLE = "etc/ssl/certs/ca-certificates.crt"
 
