@@ -69,7 +69,7 @@ def _check_plain(binary: Binary, original: Binary | None, problems: Problems) ->
     text = Text(binary)
     words = (disassembly.PACIASP, disassembly.AUTIASP)
     candidates = text.where(lambda chunk: np.isin(chunk, words))
-    if len(candidates):
+    if len(candidates) and not layout.copies_itself(binary):
         frames = Frames(binary)
         real = reasons.surely_code(binary, text, frames, Flow(text, frames, None), candidates)
         for address in candidates[real][:1].tolist():

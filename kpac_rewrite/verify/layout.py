@@ -21,9 +21,16 @@ def check(binary: Binary, record: Record, problems: Problems) -> None:
     loader = _as_interpreter(binary, record)
     for address, text in (*_segments(binary, record), *_sections(binary, record), *loader):
         problems.add(address, text)
+    if copies_itself(binary):
+        problems.add(record.segment.address, "Bun overwrites this segment in the programs it makes")
     if record.sites.protected.any():
         for _, address in bti_bytes(binary):
             problems.add(address, "the BTI property is set, but paciasp is no landing pad any more")
+
+
+def copies_itself(binary: Binary) -> bool:
+    """Bun compiles by growing the data segment of a copy of itself, which it knows by a section."""
+    return binary.section(".bun") is not None
 
 
 def _segments(binary: Binary, record: Record) -> Iterator[tuple[int, str]]:

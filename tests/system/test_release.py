@@ -1,15 +1,17 @@
-"""Files that the first release hardened still run, still stop an attack, and can still be read."""
+"""Files that earlier releases hardened still run, still stop an attack, and can still be read."""
 
 import functools
 import json
+import re
 import shutil
 
 import pytest
 
 from kpac_rewrite.vm.host import cache_dir, digest, make_once
+from tests.cli.helpers import spawn
 from tests.support import debian
 from tests.support.guest import SIGILL_STATUS, TREE_CHECKS, run_batch
-from tests.support.release import release_kernel, release_tree, run_release
+from tests.support.release import SECOND, release_kernel, release_tree, run_release
 from tests.support.tools import cross_compile, run_tool
 from tests.support.trees import KPAC_REWRITE, hardened_tree
 from tests.system.builds import PROGRAMS, VARIANTS, WHOLE_VARIANTS, flags, machine
@@ -23,6 +25,10 @@ MIXTURES = {
     "new libc": "LD_PRELOAD=./lib/libc.so.6 /bin/{}",
 }
 """The guest's root is the release's work, and its current directory today's."""
+SECOND_FLAGS = {
+    "cached": ("--add-signing", "--bind-syscalls"),
+    "svc": ("--mode=svc", "--add-signing", "--on-stock-kernel=run"),
+}
 
 
 @functools.cache
@@ -106,9 +112,36 @@ def test_new_files_run_protected_on_its_kernel(variant):
     assert SIGILL_STATUS in (found[0].status, found[1].status)  # One guess in 65,536 is right.
 
 
+@pytest.mark.guest
+@pytest.mark.parametrize("variant", SECOND_FLAGS)
+def test_the_second_releases_run_and_stop_an_attack(variant):
+    mixtures = {mix: MIXTURES[mix] for mix in ("alone", "new libc")}
+    runs = ("unwind exceptions", "overwrite forge", "overwrite forge ")  # One in 65,536 is right.
+    commands = {(mix, run): line.format(run) for mix, line in mixtures.items() for run in runs}
+    root = release_tree(original(), *SECOND_FLAGS[variant], commit=SECOND)
+    new = hardened_tree(original(), *flags("cached"))
+    found = run_batch(commands, root=root, cwd=new, **machine(variant))
+    for mix in mixtures:
+        assert (found[mix, runs[0]].status, found[mix, runs[0]].text) == (0, EXPECTED["exceptions"])
+        assert SIGILL_STATUS in (found[mix, run].status for run in runs[1:])
+
+
+def check_verify_faults_only_the_loader(tree):
+    """Both releases put a segment above its .bss, which a stock kernel before 6.7 cannot load."""
+    lines = spawn("verify", tree, "--original", original(), status=1).stdout.splitlines()
+    assert len(lines) == 2
+    assert all(re.match(rf"lib/{LIBRARIES[0]}: \w+: Linux before 6.7 ", line) for line in lines)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_verify_passes_them(variant):
-    run_tool(*KPAC_REWRITE, "verify", old(variant), "--original", original())
+def test_verify_faults_only_the_loader(variant):
+    check_verify_faults_only_the_loader(old(variant))
+
+
+def test_verify_faults_the_second_releases_loader_only_where_its_segment_is_on_top():
+    trees = {v: release_tree(original(), *SECOND_FLAGS[v], commit=SECOND) for v in SECOND_FLAGS}
+    check_verify_faults_only_the_loader(trees["cached"])
+    spawn("verify", trees["svc"], "--original", original())  # Its few stubs fit into the padding.
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 
-from kpac_rewrite import Form, Notice, Options, harden, harden_file, inspect
+from kpac_rewrite import Form, Notice, Options, Reason, harden, harden_file, inspect
 from kpac_rewrite.verify import verify
+from tests.cli.helpers import put
 from tests.rewriter.helpers import outcomes, parse, symbols
 from tests.rewriter.kinds import LIBDIR, PROGRAM_KINDS, WORK
 from tests.support import debian
@@ -122,6 +123,19 @@ def test_verify_rejects_the_second_releases_segment_over_a_read_only_one(tmp_pat
     problem = verify(old.read_bytes()).problems[0]
     assert problem.address == 0x10000
     assert problem.text == "this segment overlaps the one before it, or is out of order"
+
+
+def test_a_program_that_copies_itself_as_bun_does_gets_no_segment(tmp_path):
+    marked = put(tmp_path / "bun.c", b'__attribute__((section(".bun"))) long compiled = 1;\n')
+    program = cross_compile([WORK, marked], tmp_path / "bun")
+    original = program.read_bytes()
+    result = harden(original, Options(add_signing=True, bind_syscalls=True))
+    assert bytes(result.data) == original
+    assert (result.coverage.protected, result.coverage.missed > 3) == (0, True)
+    assert Reason.COPIES_ITSELF in result.coverage.sites["reason"]
+    assert not verify(original, original).problems
+    old = harden_with_release(program, tmp_path / "old", commit=SECOND).read_bytes()
+    assert "Bun overwrites this segment" in verify(old).problems[0].text
 
 
 def many_frames(path, *flags):
