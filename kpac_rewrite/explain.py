@@ -104,14 +104,15 @@ class _View:
         return found
 
     def _syscall_of_stub(self, address: int) -> int:
-        """The kernel logs the svc that it refuses, and that may stand in a stub."""
+        """The kernel logs the svc that it refuses, and that of a check stands in its stub."""
         sites = [each for each in self._syscalls if each.check != Check.NONE]
         at = self._code.position(ints([e.address + 4 * (e.check == Check.AFTER) for e in sites]))
         words = apply_edits(self._code, self._edits, at)
         starts = self._code.address(at + decoder.displacement(words, decoder.JUMP))
         anywhere = self._record.on_stock_kernel is OnStockKernel.RUN
-        for site, start in zip(sites, starts.tolist(), strict=True):
-            if 0 <= address - start < stub_size(site, anywhere):
+        moved = self._code.at(at).tolist()
+        for site, start, word in zip(sites, starts.tolist(), moved, strict=True):
+            if 0 <= address - start < stub_size(site, anywhere, word):
                 return site.address
         raise KpacError(f"{address:#x} lies in a stub", "give an address in the function")
 

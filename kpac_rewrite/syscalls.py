@@ -18,7 +18,7 @@ NO_NUMBER = 0xFFFF
 
 
 class Binding(IntEnum):
-    """What an svc may call; or, for the last two, what a call announces to one."""
+    """What an svc may call; or, after NONE, what a branch does for one."""
 
     NUMBER = 0
     CALLERS = 1  # What its callers in the same file announce.
@@ -26,6 +26,7 @@ class Binding(IntEnum):
     NONE = 3  # It is left as it was.
     ANNOUNCES = 4
     CALLS_SYSCALL = 5
+    BYPASSES = 6  # It led to the word after an svc, and now leads past the check there.
 
 
 class Check(IntEnum):
@@ -33,7 +34,7 @@ class Check(IntEnum):
 
     NONE = 0
     AFTER = 1  # The svc stays, and the next word moves to a stub that checks first.
-    MOVED = 2  # The svc moves to a stub that checks.
+    MOVED = 2  # The svc has moved to a stub that checks. Only earlier releases did that.
 
 
 class Why(IntEnum):
@@ -47,6 +48,9 @@ class Why(IntEnum):
     ADDRESS_TAKEN = 5
     UNWINDING = 6
     OUT_OF_REACH = 7
+    NEXT_CANNOT_MOVE = 8
+    NEXT_IS_ENTERED = 9
+    FROZEN = 10
 
     @property
     def text(self) -> str:
@@ -59,9 +63,12 @@ _WHY = {
     Why.UNPROVEN_CODE: "nothing shows that it runs where it stands",
     Why.EXCLUDED: "left out by name",
     Why.NO_SPARE_REGISTERS: "x16 or x17 may be in use",
-    Why.ADDRESS_TAKEN: "the next word's address is taken, so neither may move",
+    Why.ADDRESS_TAKEN: "the next word's address is taken, so it may not move",
     Why.UNWINDING: "a stub would not unwind as the site does",
     Why.OUT_OF_REACH: "no stub within branch range",
+    Why.NEXT_CANNOT_MOVE: "the next instruction cannot move to a stub",
+    Why.NEXT_IS_ENTERED: "other code leads to the next word, and cannot be led past a check",
+    Why.FROZEN: "the program hashes or copies this code",
 }
 
 STORED = np.dtype(
@@ -107,6 +114,7 @@ class Syscall(NamedTuple):
             Binding.CALLERS: "bound to the number that its caller announces",
             Binding.OPEN: "makes any call, unless a caller of syscall() announces one",
             Binding.NONE: f"left alone: {self.why.text}",
+            Binding.BYPASSES: "leads past the check of a system call that it does not make",
         }.get(self.binding, f"announces {numbers or 'that its number is not known'}")
         unchecked = self.check == Check.NONE and self.binding < Binding.NONE
         return what + f"; a skip is not noticed: {self.why.text}" * unchecked

@@ -16,7 +16,7 @@
  *
  * Each stub is a template in its own section, with a role and the mode that it serves, or none for
  * all modes. The rewriter fills in its relocations: the roles of other templates, and the holes
- * slot, frame, pages, back, trace, displaced, start, number and skip.
+ * slot, frame, pages, back, not_taken, trace, displaced, start, number, and first to fourth.
  */
 #include "abi.h"
 #include "anywhere.h"

@@ -5,6 +5,8 @@
  */
 #include "common.h"
 
+#define NR_restart_syscall	128
+
 /* \instruction with the hole \name for its immediate. */
 	.macro	with_hole type, name, instruction:vararg
 	.reloc	., R_AARCH64_\type, \name
@@ -38,23 +40,47 @@
 	.endif
 	.endm
 
-/* The svc stays in place, and the word after it is displaced. */
-	template bound_after
-	if_proved .long displaced
+/*
+ * An svc with a few numbers can name only "any call" in its immediate. So x8 is tested afterwards,
+ * and another number costs the proof. The kernel changes x8 when it restarts a call.
+ */
+	.macro	among_few
+	.irp	number, first, second, third, fourth
+	with_hole ADD_ABS_LO12_NC, \number, sub x17, x8, #0
+	cbz	x17, 4f
+	.endr
+	sub	x17, x8, #NR_restart_syscall
+	cbz	x17, 4f
+	mov	x16, #0
+4:
+	.endm
+
+/* A conditional branch, which the rewriter makes skip one word. The b after this is its target's. */
+	.macro	displaced_branch
+	.long	displaced
+	b	not_taken
+	.endm
+
+/* The svc stays in place, and the word after it leads to one of these, which does what that did. */
+	.macro	checks role, then:vararg
+	template \role
+	if_proved \then
 	end_template
 
-/* The svc is displaced, with its new immediate. */
-	template bound_moved
-	.long	displaced
-	if_proved
+	template \role\()_few
+	among_few
+	if_proved \then
 	end_template
+	.endm
 
-/* The same if x8 is this number. Else it goes on "skip" bytes after the cbnz. */
-	template bound_choice
-	with_hole ADD_ABS_LO12_NC, number, sub x17, x8, #0
-	with_hole CONDBR19, skip, cbnz x17, .
-	.long	displaced
-	if_proved
+	checks	bound_after, .long displaced
+	checks	bound_branch, displaced_branch
+	checks	bound_jump	/* For a b, or a bl, which has set x30 by then. */
+
+/* For a conditional branch to the word after an svc. It brings no proof, so "back" is label 1. */
+	template bypass
+	displaced_branch
+	b	back
 	end_template
 
 /* In place of a call or tail call, which they pass on to "back" as a veneer would. */

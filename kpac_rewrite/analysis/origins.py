@@ -75,9 +75,13 @@ class Origins:
 
     def is_entered(self, position: int) -> bool:
         """Whether a branch, a call or an undecoded jump may lead here."""
+        return self.is_entered_unseen(position) or bool(self.branches_to(position))
+
+    def is_entered_unseen(self, position: int) -> bool:
+        """Whether something that `branches_to` does not list may lead here."""
         region = self._region(position)
         is_start = self._is_entry(position) or position == self._regions.start[region]
-        return bool(is_start or self.branches_to(position) or self._wild_jumps_in(region))
+        return bool(is_start or self._wild_jumps_in(region))
 
     def of(self, position: int, register: int) -> Origin | None:
         """As the instruction at `position` begins. None if it is unknown on any path."""

@@ -14,16 +14,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..aarch64 import decoder, opcodes
-from ..arrays import Bools, Bytes, Ints, distinct, ints, member
+from ..arrays import Bools, Bytes, Ints, distinct, ints, member, one_of
 from ..coverage import Reason
 from ..errors import KpacError
 from .binary import Binary
 from .graph import Graph
 from .origins import Origin, Origins
+from .sweep import BRANCHES
 
 MOST_SITES = 50_000
 _X8 = 8
 _FEW = 4
+_MOST_BYPASSES = 16  # For one svc.
 _NUMBERS = frozenset(range(512)) - {400, 401}  # The immediate has no room for others.
 _PLT_ENTRY = 4  # Words, after a bti c if there is one.
 
@@ -49,7 +51,10 @@ class Syscalls:
     """For each of those that has its number from callers who can all be seen."""
     through_plt: dict[int, int]
     """The calls of another file's syscall() whose number is known."""
+    bypasses: dict[int, frozenset[int]]
+    """For each svc, the direct branches to its next word."""
     next_is_entered: set[int]
+    """Something else may lead there too: a call, a jump table, or a jump that is not decoded."""
     next_is_taken: set[int]
     doubt: dict[int, Reason] = field(default_factory=dict)
     spare: set[int] = field(default_factory=set)
@@ -59,7 +64,8 @@ class Syscalls:
     def positions(self) -> Ints:
         """Of all the instructions that may be changed."""
         announcers = (list(each.announcers) for each in self.callers.values())
-        return distinct(list(self.numbers), list(self.through_plt), *announcers)
+        bypasses = map(list, self.bypasses.values())
+        return distinct(list(self.numbers), list(self.through_plt), *announcers, *bypasses)
 
     @property
     def look_like_code(self) -> Bools:
@@ -107,13 +113,24 @@ def find_syscalls(binary: Binary, graph: Graph, origins: Origins) -> Syscalls:
         if origin and origin.parameters and not origins.is_entered(site + 1)
         if binary.code.at(ints([site + 1]))[0] == opcodes.RET
     }
+    bypasses = {site: _direct_branches(binary, origins, site + 1) for site in sites}
     return Syscalls(
-        {site: _numbers(origin) for site, origin in found.items()},
-        callers,
-        {call: numbers[0] for call, numbers in announced.items() if len(numbers) == 1},
-        {site for site in sites if origins.is_entered(site + 1)},
-        {site for site in sites if origins.is_taken(site + 1)} - cancellable,
+        numbers={site: _numbers(origin) for site, origin in found.items()},
+        callers=callers,
+        through_plt={call: n[0] for call, n in announced.items() if len(n) == 1},
+        bypasses={site: branches for site, branches in bypasses.items() if branches},
+        next_is_entered={site for site, branches in bypasses.items() if branches is None},
+        next_is_taken={site for site in sites if origins.is_taken(site + 1)} - cancellable,
     )
+
+
+def _direct_branches(binary: Binary, origins: Origins, target: int) -> frozenset[int] | None:
+    """None if they are not all that may lead there, but for the word before."""
+    sources = origins.branches_to(target)
+    if origins.is_entered_unseen(target) or len(sources) > _MOST_BYPASSES:
+        return None
+    are_direct = not sources or one_of(decoder.flow(binary.code.at(ints(sources))), BRANCHES).all()
+    return frozenset(sources) if are_direct else None
 
 
 def _numbers(origin: Origin | None) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Decides what --bind-syscalls does at each svc, and at the calls that announce a number."""
+"""Decides what --bind-syscalls does at each svc, and at the branches that serve one."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from ..aarch64 import decoder, opcodes
 from ..aarch64.decoder import FP, SP, X30, mask
 from ..analysis.binary import Binary
 from ..analysis.facts import Facts
+from ..analysis.sweep import BRANCHES
 from ..analysis.syscalls import Syscalls
-from ..arrays import Bools, Ints, covered, ints
+from ..arrays import Bools, Ints, covered, ints, one_of
 from ..coverage import Reason
 from ..options import Options
+from ..stubs.rules import STUB_CIE
 from ..syscalls import NO_NUMBER, STORED, Binding, Check, Why
 from ..unwind.masking import suits_detour
 from ..unwind.program import decode
@@ -25,6 +27,8 @@ from ..unwind.tables import Cie
 from .selection import Selection
 
 _RT_SIGRETURN = 139
+_DIRECT = (*BRANCHES, decoder.CALL)
+_ADRP_REACH = (4 << 30) - 2 * opcodes.BRANCH_REACH  # From the site, so that the stub has it too.
 
 
 class Bound(NamedTuple):
@@ -35,14 +39,18 @@ class Bound(NamedTuple):
 
     @property
     def announces(self) -> bool:
+        return self.binding in (Binding.ANNOUNCES, Binding.CALLS_SYSCALL)
+
+    @property
+    def is_branch(self) -> bool:
         return self.binding > Binding.NONE
 
     @property
     def has_stub(self) -> bool:
-        return self.announces or self.check != Check.NONE
+        return self.is_branch or self.check != Check.NONE
 
     def unchecked(self, why: Why) -> Bound:
-        """Only a stub can choose among a few numbers, or follow an announcement."""
+        """Only a stub can test for a few numbers, or follow an announcement."""
         if self.binding == Binding.NUMBER and len(self.numbers) == 1:
             return Bound(self.binding, self.numbers, why=why)
         return Bound(Binding.OPEN, why=why)
@@ -55,8 +63,12 @@ class Bindings:
     bound: dict[int, Bound] = field(default_factory=dict)
     announcers: dict[int, frozenset[int]] = field(default_factory=dict)
     """For each svc that is bound at its callers."""
+    bypasses: dict[int, frozenset[int]] = field(default_factory=dict)
+    """For each svc with a check, the branches to its next word."""
     states: dict[int, tuple[Cie, State]] = field(default_factory=dict)
-    """The unwind rules at each svc that has any."""
+    """The unwind rules for each stub that has any."""
+    targets: dict[int, int] = field(default_factory=dict)
+    """Where each branch that a stub stands in for leads, by the position of the svc or branch."""
 
     @property
     def change_code(self) -> bool:
@@ -66,12 +78,20 @@ class Bindings:
     def with_stubs(self) -> Ints:
         return ints([at for at, each in self.bound.items() if each.has_stub])
 
+    @property
+    def changed(self) -> dict[int, Bound]:
+        """All but the bypasses that follow an svc, and so have moved to the stub of its check."""
+        checked = {at for at, each in self.bound.items() if each.check != Check.NONE}
+        return {at: each for at, each in self.bound.items() if at - 1 not in checked}
+
     def without(self, lost: set[int], why: Why) -> Bindings:
-        """These get no stub. An svc needs all its announcers, and they need one such svc."""
+        """These get no stub. An svc needs all its announcers and bypasses, and they need it."""
+        lost = lost | {at for at, branches in self.bypasses.items() if branches & lost}
+        bypasses = {at: branches for at, branches in self.bypasses.items() if at not in lost}
         bound = {
             at: each.unchecked(why) if at in lost and each.has_stub else each
             for at, each in self.bound.items()
-            if not (at in lost and each.announces)
+            if not (at in lost and each.is_branch)
         }
         announcers = {}
         for at, calls in self.announcers.items():
@@ -79,22 +99,23 @@ class Bindings:
                 announcers[at] = calls
             elif bound[at].binding == Binding.CALLERS:
                 bound[at] = bound[at]._replace(binding=Binding.OPEN)
-        needed = frozenset().union(*announcers.values())
+        needed = frozenset().union(*announcers.values(), *bypasses.values())
         kept = {
             at: each
             for at, each in sorted(bound.items())
-            if each.binding != Binding.ANNOUNCES or at in needed
+            if each.binding not in (Binding.ANNOUNCES, Binding.BYPASSES) or at in needed
         }
-        return replace(self, bound=kept, announcers=announcers)
+        return replace(self, bound=kept, announcers=announcers, bypasses=bypasses)
 
     def within(self, in_reach: Callable[[Ints], Bools]) -> Bindings:
         at = self.with_stubs
-        far = at[~(in_reach(at) & in_reach(at + 2))]
+        targets = ints([self.targets.get(each, each) for each in at.tolist()])
+        far = at[~(in_reach(at) & in_reach(at + 2) & in_reach(targets))]
         return self.without(set(far.tolist()), Why.OUT_OF_REACH) if len(far) else self
 
     def rows(self, binary: Binary) -> NDArray[np.void]:
         code, rows = binary.code, []
-        for at, each in self.bound.items():
+        for at, each in self.changed.items():
             word = code.words[at + (each.check == Check.AFTER)] if each.has_stub else 0
             for number in each.numbers or (NO_NUMBER,):
                 rows.append((code.base + 4 * at, word, number, each.binding, each.check, each.why))
@@ -106,50 +127,85 @@ def bind(
 ) -> Bindings:
     if (found := facts.syscalls) is None:
         return Bindings()
-    excluded = _excluded(binary, facts, found.positions, options, path)
-    unfit = _unfit_for_stubs(binary, facts, selection, found.positions)
-    bound, announcers, states = dict[int, Bound](), {}, {}
+    positions = found.positions
+    untouched = dict.fromkeys(_excluded(binary, facts, positions, options, path), Why.EXCLUDED)
+    frozen = positions[selection.frozen[facts.regions.at(positions)]]
+    untouched |= dict.fromkeys(frozen.tolist(), Why.FROZEN)
+    unfit = _unfit_for_stubs(binary, facts, selection, positions)
+    states, unwind = dict[int, tuple[Cie, State]](), set[int]()
+    for at in {*found.numbers, *(at for each in found.bypasses.values() for at in each)} - unfit:
+        if found.doubt[at] == Reason.NONE and at not in untouched:
+            if state := _state(binary, facts, at):
+                states[at] = state
+            if not state or suits_detour(state[1]):
+                unwind.add(at)
+    calls = {*found.through_plt, *(at for each in found.callers.values() for at in each.announcers)}
+
+    bound, announcers, bypasses = dict[int, Bound](), {}, {}
     for at, numbers in found.numbers.items():
         if found.doubt[at] == Reason.DATA:
             continue
-        if _RT_SIGRETURN in numbers or at in excluded:
-            bound[at] = Bound(Binding.NONE, why=Why.EXCLUDED if at in excluded else Why.SIGRETURN)
+        if _RT_SIGRETURN in numbers or at in untouched:
+            bound[at] = Bound(Binding.NONE, why=untouched.get(at, Why.SIGRETURN))
         elif found.doubt[at] != Reason.NONE:  # With only a new immediate, a copy of it still runs.
             binding = Binding.NUMBER if len(numbers) == 1 else Binding.NONE
             bound[at] = Bound(binding, numbers * (len(numbers) == 1), why=Why.UNPROVEN_CODE)
         else:
-            if state := _state(binary, facts, at):
-                states[at] = state
-            unwinds = at not in unfit and (not state or suits_detour(state[1]))
-            bound[at] = _with_check(binary, found, at, unwinds)
+            unknown = Binding.CALLERS if at in found.callers else Binding.OPEN
+            checked = Bound(Binding.NUMBER if numbers else unknown, numbers, Check.AFTER)
+            why = _obstacle(binary, found, at, unwind, calls)
+            bound[at] = checked.unchecked(why) if why else checked
+        if bound[at].check and _flow(binary, at + 1) == decoder.CALL:  # Its stub is then a callee.
+            states[at] = STUB_CIE, state_at(STUB_CIE, [], 0)
+        if bound[at].check and at in found.bypasses:
+            bypasses[at] = found.bypasses[at]
+            bound |= dict.fromkeys(bypasses[at], Bound(Binding.BYPASSES))
         if bound[at].binding == Binding.CALLERS:
-            calls = found.callers[at].announcers
-            announcers[at] = frozenset(calls)
-            for call, number in calls.items():
+            announced = found.callers[at].announcers
+            announcers[at] = frozenset(announced)
+            for call, number in announced.items():
                 bound[call] = Bound(Binding.ANNOUNCES, () if number is None else (number,))
     bound |= {at: Bound(Binding.CALLS_SYSCALL, (n,)) for at, n in found.through_plt.items()}
 
     lost = {
         at
         for at, each in bound.items()
-        if each.announces and (at in excluded or found.doubt[at] != Reason.NONE)
+        if each.announces and (at in untouched or found.doubt[at] != Reason.NONE)
     }
-    lost |= {at for calls in announcers.values() for at in calls} - found.spare
-    return Bindings(bound, announcers, states).without(lost, Why.NONE)
+    lost |= {at for each in announcers.values() for at in each} - found.spare
+    wanted = Bindings(bound, announcers, bypasses, states, _targets(binary, bound))
+    return wanted.without(lost, Why.NONE)
 
 
-def _with_check(binary: Binary, found: Syscalls, at: int, unwinds: bool) -> Bound:
-    numbers = found.numbers[at]
-    binding = (
-        Binding.NUMBER if numbers else Binding.CALLERS if at in found.callers else Binding.OPEN
-    )
-    stays = len(numbers) < 2 and at not in found.next_is_entered and _can_move(binary, at + 1)
-    bound = Bound(binding, numbers, Check.AFTER if stays else Check.MOVED)
-    if not unwinds:
-        return bound.unchecked(Why.UNWINDING)
+def _obstacle(binary: Binary, found: Syscalls, at: int, unwind: set[int], calls: set[int]) -> Why:
+    """To a check in the word after this svc. A stub unwinds right for the positions in `unwind`,
+    and those in `calls` may be wanted for an announcement.
+    """
+    bypasses = found.bypasses.get(at, frozenset())
+    if at not in unwind:
+        return Why.UNWINDING
     if at in found.next_is_taken:  # As a jump's target, or as the end of a range with the svc.
-        return bound.unchecked(Why.ADDRESS_TAKEN)
-    return bound if at in found.spare else bound.unchecked(Why.NO_SPARE_REGISTERS)
+        return Why.ADDRESS_TAKEN
+    if at not in found.spare:
+        return Why.NO_SPARE_REGISTERS
+    if at in found.next_is_entered or not bypasses <= unwind - calls:
+        return Why.NEXT_IS_ENTERED
+    if bypasses and _flow(binary, at + 1) == decoder.CALL:  # Only the word itself can set x30.
+        return Why.NEXT_IS_ENTERED
+    return Why.NONE if _can_move(binary, at + 1) and at + 1 not in calls else Why.NEXT_CANNOT_MOVE
+
+
+def _flow(binary: Binary, position: int) -> int:
+    return int(decoder.flow(binary.code.at(ints([position])))[0])
+
+
+def _targets(binary: Binary, bound: dict[int, Bound]) -> dict[int, int]:
+    at = ints([at for at, each in bound.items() if each.has_stub])
+    moved = at + ints([bound[each].check != Check.NONE for each in at.tolist()])
+    words = binary.code.at(moved)
+    flows = decoder.flow(words)
+    targets, is_direct = moved + decoder.displacement(words, flows), one_of(flows, _DIRECT)
+    return dict(zip(at[is_direct].tolist(), targets[is_direct].tolist(), strict=True))
 
 
 def _unfit_for_stubs(binary: Binary, facts: Facts, selection: Selection, at: Ints) -> set[int]:
@@ -160,12 +216,17 @@ def _unfit_for_stubs(binary: Binary, facts: Facts, selection: Selection, at: Int
 
 
 def _can_move(binary: Binary, position: int) -> bool:
-    """It does the same in a stub, and leaves the unwind rules of the svc right."""
-    word = binary.code.at(ints([position]))
+    """A stub can do the same, and it leaves the unwind rules of the svc right."""
+    word, flow = binary.code.at(ints([position])), _flow(binary, position)
+    if binary.dynamic.has_text_relocations:
+        return False
+    if flow in (decoder.JUMP, decoder.CALL) or word[0] in (opcodes.RET, opcodes.NOP):
+        return True
+    if decoder.is_adrp(word)[0] and abs(decoder.pc_relative(word, ints([0]))[0]) > _ADRP_REACH:
+        return False
     (reads,), (writes,) = decoder.registers(word)
-    is_plain = decoder.flow(word)[0] == decoder.PLAIN and not decoder.is_adrp(word)[0]
-    is_plain = is_plain and not reads & mask(X30) and not writes & mask(FP, X30, SP)
-    return bool(is_plain or word[0] == opcodes.RET) and not binary.dynamic.has_text_relocations
+    is_plain = flow in (decoder.PLAIN, *BRANCHES) or decoder.is_adrp(word)[0]
+    return bool(is_plain and not reads & mask(X30) and not writes & mask(FP, X30, SP))
 
 
 def _state(binary: Binary, facts: Facts, at: int) -> tuple[Cie, State] | None:

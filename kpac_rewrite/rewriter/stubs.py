@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..arrays import Words
+from ..arrays import Ints, Words
 from ..stubs.block import Block, Home
 from .forms import EMITTERS, guard, syscall
 from .forms.interface import Addresses, Edit
@@ -21,7 +21,11 @@ class Stubs:
         }
 
     def link(self, home: Home) -> Words:
-        return self.block.link(home, {role: d.holes for role, d in self.demands.items()})
+        holes = {role: demand.holes for role, demand in self.demands.items()}
+        return self.block.link(home, holes | syscall.holes(self._plan, self._addresses(home)))
+
+    def _addresses(self, home: Home) -> dict[str, Ints]:
+        return {role: home.of(offsets) for role, offsets in self._offsets.items()}
 
     def entry(self, home: Home) -> int:
         """The file's entry point."""
@@ -32,7 +36,7 @@ class Stubs:
     def edits(self, home: Home) -> list[Edit]:
         """To be applied in order."""
         plan, stub = self._plan, np.zeros(len(self._plan.form), np.int64)
-        by_role = {role: home.of(offsets) for role, offsets in self._offsets.items()}
+        by_role = self._addresses(home)
         for role, demand in self.demands.items():
             stub[demand.sites] = by_role[role][demand.instance]
         target = np.where(plan.hop_out >= 0, plan.subject.binary.code.address(plan.hop_out), stub)

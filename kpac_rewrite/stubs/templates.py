@@ -41,7 +41,6 @@ _FIELDS = {
     "R_AARCH64_ADD_ABS_LO12_NC": _Field(0, 12, 10),
     "R_AARCH64_LDST64_ABS_LO12_NC": _Field(3, 9, 10),
     "R_AARCH64_MOVW_UABS_G0": _Field(0, 16, 5),
-    "R_AARCH64_CONDBR19": _Field(2, 19, 5),  # Its hole is the distance itself.
     "R_AARCH64_ABS32": _Field(0, 32, 0),
     "R_AARCH64_PREL32": _Field(0, 32, 0, relative=True),
     "R_AARCH64_MOVW_PREL_G0_NC": _Field(0, 16, 5, relative=True, whole=False),

@@ -23,6 +23,10 @@ _UNPROVED = 1 << 11
 # An immediate has bit 15 set, and these parities under these masks.
 _PARITIES = ((0x0B2B, 0), (0x0C9E, 0), (0x11CD, 1), (0x20F3, 0), (0x4974, 1))
 _STRICT_ENTRY = 12  # Words.
+_OPEN = (_PSEUDO_NUMBERS[Binding.OPEN],)
+_FEW, _RESTART_SYSCALL = 4, 128
+_TESTS, _PROOF = 44, 20  # The bytes of a stub that test for a few numbers, and for the proof.
+_SUB_X17_X8 = 0xD1000111
 
 
 def number_in(word: int, proved: bool) -> int | None:
@@ -39,6 +43,9 @@ class Bindings:
     ) -> None:
         self._record, self._text, self._frames = record, text, frames
         self._block, self._problems = block, problems
+        self._checked = {
+            site.address + 4: site for site, _ in record.syscalls or () if _displaces(site)
+        }
 
     def check(self, entry: int) -> None:
         for site, word in self._record.syscalls or ():
@@ -47,7 +54,12 @@ class Bindings:
             ).all():
                 raise Damage("a system call is not in code", site.address)
             try:
-                (self._check_svc if site.is_svc else self._check_announcer)(site, word)
+                if site.is_svc:
+                    self._check_svc(site, word)
+                elif site.binding == Binding.BYPASSES:
+                    self._check_bypass(site.address, word)
+                else:
+                    self._check_announcer(site, word)
             except Damage as damage:
                 self._problems.add(site.address, damage.text)
         if self._record.strict_syscalls:
@@ -94,29 +106,68 @@ class Bindings:
             raise Damage("it is bound to no number")
         elif site.check == Check.MOVED:
             self._check_moved(site.address, numbers)
-        elif (number_in(here, site.check == Check.AFTER),) != numbers:
+        elif (number_in(here, _displaces(site)),) != (_OPEN if _tests_number(site) else numbers):
             raise Damage(f"`{asm.decode(here)}` is not bound as the record says")
         elif site.check == Check.AFTER:
-            _check_can_move(word)
-            start = self._stub_of(site.address + 4)
-            self._check_rows(site.address, start, self._check_proof(start, site.address + 8, word))
+            self._check_after(site, word)
+
+    def _check_after(self, site: Syscall, word: int) -> None:
+        moved, is_call = site.address + 4, asm.decode(word).mnemonic == "bl"
+        at = start = self._stub_of(moved, "bl" if is_call else "b")
+        if _tests_number(site):
+            for number in (*(site.numbers * _FEW)[:_FEW], _RESTART_SYSCALL):
+                at = self._expect(at, _SUB_X17_X8 | number << 10, f"cbz x17, #{start + _TESTS:#x}")
+            at = self._expect(at, "mov x16, #0")
+        end = self._check_proof(at, *self._doing(word, moved, at + _PROOF))
+        if not is_call:
+            self._check_rows(site.address, start, end)
+        elif self._frames.fdes:
+            self._check_rows(site.address, start, end, ENTRY)
+
+    def _check_bypass(self, site: int, word: int) -> None:
+        words, branch = np.array([word], np.uint32), asm.decode(word)
+        is_direct = asm.is_b(words)[0] or asm.is_conditional(words)[0]
+        if not is_direct or branch.target(site) not in self._checked:
+            raise Damage("the record gives it no branch to the check of a system call")
+        start = self._stub_of(site)
+        if asm.is_conditional(words)[0]:
+            self._check_rows(site, start, self._expect(start, *self._doing(word, site, start)))
+        elif start != self._destination(branch.target(site)):
+            raise Damage("it does not lead to the end of the check that it bypasses")
+
+    def _doing(self, word: int, old: int, new: int) -> tuple[str | int, ...]:
+        """The listing that does at `new` what this word did at `old`, and then goes on."""
+        words, found, back = np.array([word], np.uint32), asm.decode(word), f"b #{old + 4:#x}"
+        if asm.is_b(words)[0] or asm.is_bl(words)[0]:
+            return (f"b #{self._destination(found.target(old)):#x}",)
+        if asm.is_conditional(words)[0]:
+            skip = f"{asm.show(word, old).rpartition('#')[0]}#{new + 8:#x}"
+            return skip, back, f"b #{self._destination(found.target(old)):#x}"
+        _check_can_move(word)
+        return asm.show(word, old) if asm.is_adrp(words)[0] else word, back
+
+    def _destination(self, target: int) -> int:
+        """A branch to the word after an svc must land past its check, which it would fail."""
+        if site := self._checked.get(target):
+            return self._stub_of(target) + _TESTS * _tests_number(site) + _PROOF
+        return target
 
     def _check_moved(self, site: int, numbers: tuple[int, ...]) -> None:
         at = start = self._stub_of(site)
         for number in numbers:
             branch = at + 4
             if len(numbers) > 1:
-                at = self._expect(at, 0xD1000111 | number << 10, None)  # sub x17, x8, #number
+                at = self._expect(at, _SUB_X17_X8 | number << 10, None)
             if number_in(self._block.word(at), True) != number:
                 raise Damage(f"the svc at {at:#x} is not bound as the record says")
-            at = self._check_proof(at + 4, site + 4)
+            at = self._check_proof(at + 4, f"b #{site + 4:#x}")
             if len(numbers) > 1:
                 self._expect(branch, f"cbnz x17, #{branch + 4 if number == numbers[-1] else at:#x}")
         self._check_rows(site, start, at)
 
-    def _check_proof(self, at: int, back: int, *displaced: int) -> int:
-        proved = at + 20
-        slow = proved + 4 + 4 * len(displaced)
+    def _check_proof(self, at: int, *then: str | int) -> int:
+        proved = at + _PROOF
+        slow = proved + 4 * len(then)
         anywhere, refusal = self._record.runs_anywhere, slow + 16
         end = self._expect(
             at,
@@ -125,8 +176,7 @@ class Bindings:
             "ldr x17, [x17, #0x20]",
             "eon x16, x16, x17",
             f"cbnz x16, #{slow:#x}",
-            *displaced,
-            f"b #{back:#x}",
+            *then,
             "eon x16, x16, x17",
             0xB202CFF1,  # mov x17, #KPAC_CONFIRM
             "svc #0x9ae",
@@ -191,10 +241,15 @@ def _displaces(site: Syscall) -> bool:
     return site.check == Check.AFTER
 
 
+def _tests_number(site: Syscall) -> bool:
+    """The svc makes any call, and its stub then sees to it that x8 was one of a few."""
+    return _displaces(site) and site.binding == Binding.NUMBER and 1 < len(site.numbers) <= _FEW
+
+
 def _check_can_move(word: int) -> None:
     words, found = np.array([word], np.uint32), asm.decode(word)
-    is_relative = asm.is_adr(words) | asm.is_adrp(words) | asm.is_literal_load(words)
-    is_control = word >> 26 & 7 == 0b101 and found.mnemonic != "mrs"
+    is_relative = asm.is_adr(words) | asm.is_literal_load(words)
+    is_control = word >> 26 & 7 == 0b101 and found.mnemonic not in ("mrs", "nop")
     changes_frame = {"sp", "wsp", "x29", "w29"} & set(found.written) or any(found.x30_access)
     changes_frame = changes_frame or (str(found).endswith("]!") and "[sp" in str(found))
     changes_frame = changes_frame or "[sp], " in str(found)

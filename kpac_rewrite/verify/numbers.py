@@ -23,6 +23,7 @@ from .problems import Damage, Problems
 from .text import Text
 
 _RT_SIGRETURN = 139
+_ANNOUNCING = (Binding.ANNOUNCES, Binding.CALLS_SYSCALL)
 _MOST_STEPS = 2_000_000  # For a file.
 _REGISTER = re.compile(r"[xw](\d+|zr)$")
 _WRITTEN_BACK = re.compile(r"\[x(\d+)(?:\], |.*\]!)")
@@ -53,7 +54,7 @@ class Numbers:
             self._switches[part].append(jump)
 
     def check(self, binary: Binary, sites: list[Syscall], problems: Problems) -> None:
-        self._announcers = {each.address: each for each in sites if not each.is_svc}
+        self._announcers = {each.address: each for each in sites if each.binding in _ANNOUNCING}
         self._used = set[int]()
         announced = ints(
             [at for at, e in self._announcers.items() if e.binding == Binding.ANNOUNCES]
@@ -93,7 +94,10 @@ class Numbers:
         # The end of a cancellation point is only compared with the PC.
         jumped_to = after[self._text.at(after) != asm.RET]
         references = self._flow.where(lambda words: asm.is_adr(words) | asm.is_literal_load(words))
-        entries = distinct(self._targets, list(self._entries), self._frames.landing_pads)
+        # `Bindings` has seen that these branches now lead past it.
+        led_past = distinct(after, [e.address for e in sites if e.binding == Binding.BYPASSES])
+        targets = self._targets[~member(led_past, self._sources)]
+        entries = distinct(targets, list(self._entries), self._frames.landing_pads)
         taken = distinct(
             asm.targets(self._text.at(references), references), binary.relocated_pointers()
         )

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from kpac_rewrite import Options, harden
+from kpac_rewrite.elf.image import Image
 from kpac_rewrite.vm.build import build_kernel
 from tests.kernel.boot import boot
 from tests.support import debian
@@ -24,6 +25,11 @@ def built(source, *flags):
 
 def bound(data, **options):
     return bytes(harden(data, Options(bind_syscalls=True, **options)).data)
+
+
+def word_at(data, address):
+    at = Image(data).offset_of(address, 4, "code")
+    return int.from_bytes(data[at : at + 4], "little")
 
 
 def roots():

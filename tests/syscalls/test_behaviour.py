@@ -53,6 +53,7 @@ TOOLS = {
     "injection": "strace -o /dev/null -e inject=chdir:error=EDOM sh -c 'cd / || echo failed' 2>&1",
     "unwinding": ["./unwind"],
     "shapes": ["./shapes"],
+    "gate": ["./gate"],
 }
 
 
@@ -69,7 +70,7 @@ def results(tmp_path_factory):
     directory = tmp_path_factory.mktemp("calls")
     originals, others = (
         calls(directory),
-        {"unwind": built("unwind.cpp"), "shapes": built("shapes.S")},
+        {"unwind": built("unwind.cpp"), "shapes": built("shapes.S"), "gate": built("gate.c")},
     )
     changed = {f"{k}-{w}": bound(originals[k], **WAYS[w]) for k in KINDS for w in WAYS}
     found = []
@@ -98,6 +99,11 @@ def test_tools_and_runtimes(results, tool):
     assert (before.status, after.stats["auth_failures"]) == (0, 0) and (
         tool == "shapes" or after.text
     )
+
+
+def test_a_seccomp_filter_finds_each_svc_at_its_address(results):
+    before, after = (each["gate"].text for each in results)
+    assert after == before and before.count("allowed") == 8 and "outside refused" in before
 
 
 def test_a_strict_program_stops_at_a_library_that_is_not_bound(tmp_path):
@@ -152,7 +158,6 @@ def test_the_whole_system_does_the_originals_work_in_strict_mode():
 
 @pytest.mark.full
 def test_gdb_unwinds_from_a_blocked_call_and_makes_one_of_its_own():
-    """This svc has moved, so the innermost frame is its stub."""
     script = """
         sleep 600 & until grep -q nanosleep /proc/$!/wchan; do sleep 0.1; done
         gdb -nx -batch -p $! -ex bt -ex 'call (int)getppid()' 2>&1
@@ -160,5 +165,5 @@ def test_gdb_unwinds_from_a_blocked_call_and_makes_one_of_its_own():
     trees = (debian.system_root(), hardened_tree(debian.system_root(), FLAG, "--strict-syscalls"))
     before, after = (run_guest(script, root=tree, service_cores=0) for tree in trees)
     frames = [re.findall(r"(?m)^#\d+ +\w+(\w{3}) in (\S+)", each.text) for each in (before, after)]
-    assert frames[0][1:] == frames[1][1:] and "clock_nanosleep" in dict(frames[0]).values()
+    assert frames[0] == frames[1] and "clock_nanosleep" in dict(frames[0]).values()
     assert re.search(r"(?m)^\$1 = \d+$", after.text) and not after.stats["auth_failures"], after

@@ -10,33 +10,42 @@ import pytest
 from kpac_rewrite import KpacError, Options, harden, inspect
 from kpac_rewrite.explain import explain
 from kpac_rewrite.rewriter.forms.syscall import immediate
-from kpac_rewrite.syscalls import SyscallCounts, listed
+from kpac_rewrite.syscalls import Binding, SyscallCounts, listed
 from kpac_rewrite.verify import verify
 from kpac_rewrite.verify.bindings import SVC, number_in
+from kpac_rewrite.verify.disassembly import decode
 from tests.cli.helpers import kpac, make_tree, program, put, report
 from tests.kernel.selftests import ABI_HEADER
 from tests.reports.samples import SCHEMA, closed
 from tests.rewriter.kinds import musl_loader
 from tests.support import debian
 from tests.support.tools import cross_compile
-from tests.syscalls.helpers import BOUND, FLAG, bound, built
+from tests.syscalls.helpers import BOUND, FLAG, bound, built, word_at
 
 GETPID, GETTID = 172, 178
 SHAPES = {
     "plain": ("number", (GETPID,), "after", "none"),
     "copied": ("number", (GETPID,), "after", "none"),
     "looped": ("number", (GETPID,), "after", "none"),
-    "two_paths": ("number", (GETPID, GETTID), "moved", "none"),
-    "selected": ("number", (GETPID, GETTID), "moved", "none"),
-    "jumped_over": ("number", (GETPID,), "moved", "none"),
-    "before_adrp": ("number", (GETPID,), "moved", "none"),
-    "before_epilogue": ("number", (GETPID,), "moved", "none"),
+    "two_paths": ("number", (GETPID, GETTID), "after", "none"),
+    "selected": ("number", (GETPID, GETTID), "after", "none"),
+    "jumped_over": ("number", (GETPID,), "after", "none"),
+    "before_adrp": ("number", (GETPID,), "after", "none"),
+    "before_test": ("number", (GETPID,), "after", "none"),
+    "before_untaken_branch": ("number", (GETPID,), "after", "none"),
+    "before_call": ("number", (GETPID,), "after", "none"),
+    "two_that_join": ("number", (GETPID,), "after", "none"),
+    "rejoined": ("number", (GETPID,), "after", "none"),
+    "joins_at_call": ("number", (GETPID,), "none", "next_is_entered"),
+    "before_adr": ("number", (GETPID,), "none", "next_cannot_move"),
+    "before_epilogue": ("number", (GETPID,), "none", "next_cannot_move"),
     "loaded": ("open", (), "after", "none"),
     "computed": ("open", (), "after", "none"),
-    "set_by_callee": ("open", (), "moved", "none"),
+    "set_by_callee": ("open", (), "none", "next_cannot_move"),
     "keeps_x16": ("number", (GETPID,), "none", "no_spare_registers"),
     "next_is_taken": ("number", (GETPID,), "none", "address_taken"),
-    "jumps_anywhere": ("number", (GETPID, GETTID), "moved", "none"),
+    "jumps_anywhere": ("number", (GETPID, GETTID), "after", "none"),
+    "beside_wild_jump": ("number", (GETPID,), "none", "next_is_entered"),
     "restorer": ("none", (), "none", "sigreturn"),
     "takes_number": ("callers", (), "after", "none"),
     "gives_number": ("announces", (GETPID,), "none", "none"),
@@ -53,6 +62,7 @@ def by_function(data, options=BOUND):
             *(each.check.name.lower(), each.why.name.lower()),
         )
         for each in listed(coverage.syscalls)
+        if each.binding != Binding.BYPASSES
     }
 
 
@@ -88,7 +98,7 @@ def test_the_kernel_the_rewriter_and_verify_know_the_same_immediates():
 
 
 @pytest.mark.parametrize("name", ["libc.so.6", "ld-linux-aarch64.so.1", "musl"])
-def test_97_percent_of_a_c_librarys_sites_have_one_number(name):
+def test_a_c_librarys_sites_stay_in_place_and_nearly_all_have_one_number_and_a_check(name):
     glibc = debian.package_files("libc6") / "usr/lib/aarch64-linux-gnu" / name
     original = (musl_loader() if name == "musl" else glibc).read_bytes()
     result = harden(original, BOUND)
@@ -96,6 +106,9 @@ def test_97_percent_of_a_c_librarys_sites_have_one_number(name):
     assert counts.one >= 0.97 * counts.total > 50
     assert (counts.callers, counts.announcers > 40) == ((0, False) if "ld-" in name else (2, True))
     assert not verify(bytes(result.data), original).problems
+    assert counts.unchecked <= 0.04 * counts.total
+    svcs = [each.address for each in listed(result.coverage.syscalls) if each.is_svc]
+    assert {decode(word_at(result.data, at)).mnemonic for at in svcs} == {"svc"}
 
 
 def test_too_many_sites_are_refused(tmp_path):
@@ -118,11 +131,11 @@ def test_reports_count_and_list_them(tmp_path):
     path = put(tmp_path / "shapes", built("shapes.S"))
     document = report(path, FLAG)
     jsonschema.validate(document, closed(SCHEMA))
-    expected = SyscallCounts(8, 3, 1, 3, 1, unchecked=2, announcers=1)._asdict()
+    expected = SyscallCounts(17, 3, 1, 3, 1, unchecked=7, announcers=1)._asdict()
     assert document["totals"]["syscalls"] == expected
-    assert len(document["files"][0]["syscall_sites"]) == len(SHAPES)
+    assert len(document["files"][0]["syscall_sites"]) == len(SHAPES) + 3  # An svc, two bypasses.
     text = kpac("report", path, FLAG, "--functions").stdout
-    assert "8 of 16 bound to one number, 3 to a few, 1 by callers, 3 open, 1 left alone" in text
+    assert "17 of 25 bound to one number, 3 to a few, 1 by callers, 3 open, 1 left alone" in text
     assert "bound to 172 or 178, in selected\n" in text
     assert "syscalls" not in json.dumps(report(path)["totals"])
 
@@ -131,10 +144,10 @@ STRICT = [FLAG, "--strict-syscalls"]
 LOSSES = {
     "nothing": (STRICT, []),
     "strict": ([FLAG], ["no longer refuses unbound system calls; add --strict-syscalls"]),
-    "binding": ([], ["--strict-syscalls", "had 15 bound system calls and now has none"]),
+    "binding": ([], ["--strict-syscalls", "had 24 bound system calls and now has none"]),
     "a function": (
         [*STRICT, "--unprotect=selected"],
-        ["may make any call rose from 4 to 5", "may be skipped rose from 3 to 4"],
+        ["may make any call rose from 4 to 5", "may be skipped rose from 8 to 9"],
     ),
     "the file": ([*STRICT, "--exclude=shapes"], ["was protected and is now left alone"]),
 }

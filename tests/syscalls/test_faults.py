@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kpac_rewrite import Options
+from kpac_rewrite.aarch64.opcodes import NOP
 from kpac_rewrite.elf.image import Image
 from kpac_rewrite.explain import explain
 from tests.cli.helpers import make_tree, patched
 from tests.kernel.boot import boot
 from tests.rewriter.kinds import musl_loader, with_musl
 from tests.support.guest import HANG_SECONDS, SIGILL_STATUS, run_batch
-from tests.syscalls.helpers import PROGRAMS, bound, built, roots
+from tests.syscalls.helpers import PROGRAMS, bound, built, roots, word_at
 
 pytestmark = pytest.mark.guest
 
@@ -125,12 +126,24 @@ def test_a_redirected_dispatch_is_caught_when_bound_and_not_before(way, function
     assert function in explained[2] and binding in "".join(explained)
 
 
-def test_the_log_leads_from_a_stub_to_its_function():
-    """The number is changed in the file, as a fault in the mov would."""
-    data = bound(built("shapes.S", "-static"))
-    sites = [line for line in explain(data, "before_adrp", Options(), None) if "mov x8" in line]
-    at = Image(data).offset_of(int(sites[0].split()[0], 16), 4, "code")
-    results, log = boot({"shapes": patched(data, at, bytes([data[at] ^ 32]))}, {0: ["/shapes"]})
-    assert (results[0].status, results[0].stats["syscall_violations"]) == (SIGILL_STATUS, 1)
-    address = re.search(r"wrong number, x8 ad, site /shapes\+(\w+)", log)[1]
-    assert list(explain(data, int(address, 16), Options(), None))[2].startswith("before_adrp at")
+SKIPPED = ("plain", "before_adrp", "before_test", "before_call", "two_that_join", "rejoined")
+SKIPPED += ("jumped_over", "two_paths")
+
+
+def test_each_kind_of_stub_notices_its_fault_and_the_log_leads_to_its_function():
+    """Each is made in the file: a nop for the first svc, or another number in the first mov."""
+    data, files = bound(built("shapes.S", "-static")), {}
+    faults = [(name, "svc") for name in SKIPPED] + [("two_paths", "mov x8"), ("plain", "mov x8")]
+    for index, (name, wanted) in enumerate(faults):
+        line = next(each for each in explain(data, name, Options(), None) if f"  {wanted}" in each)
+        address = int(line.split()[0], 16)
+        word = NOP if wanted == "svc" else word_at(data, address) ^ 32
+        at = Image(data).offset_of(address, 4, "code")
+        files[f"shapes{index}"] = patched(data, at, word.to_bytes(4, "little"))
+    results, log = boot(files, {name: [f"/{name}"] for name in files})
+    outcomes = [(each.status, each.stats["syscall_violations"]) for each in results.values()]
+    assert outcomes == [(SIGILL_STATUS, 1 + earlier) for earlier in range(len(faults))]
+    lines = re.findall(r"violation at pc \w+: (.*), x8 \w+, site /shapes\d+\+(\w+)", log)
+    assert [cause for cause, _ in lines] == ["skipped"] * (len(faults) - 1) + ["wrong number"]
+    for (name, _), (_, address) in zip(faults, lines, strict=True):
+        assert list(explain(data, int(address, 16), Options(), None))[2].startswith(f"{name} at")

@@ -4,16 +4,18 @@ from dataclasses import replace
 
 import pytest
 
-from kpac_rewrite import harden
-from kpac_rewrite.aarch64 import decoder
+from kpac_rewrite import harden, inspect
 from kpac_rewrite.analysis import facts, syscalls
 from kpac_rewrite.elf.image import Image
 from kpac_rewrite.rewriter import bindings
+from kpac_rewrite.rewriter.forms.syscall import stub_size
 from kpac_rewrite.rewriter.record import read_record
-from kpac_rewrite.syscalls import Check
+from kpac_rewrite.syscalls import Binding, Check, listed
 from kpac_rewrite.verify import verify
-from tests.cli.helpers import patched
-from tests.syscalls.helpers import BOUND, bound, built
+from kpac_rewrite.verify.disassembly import decode
+from tests.cli.helpers import patched, put
+from tests.support.release import SECOND, harden_with_release
+from tests.syscalls.helpers import BOUND, FLAG, bound, built, word_at
 
 WAYS = {
     "default": {},
@@ -36,19 +38,25 @@ def test_a_bound_file_passes(program, way):
 
 
 def test_no_word_of_a_site_or_its_stub_can_change():
-    data = bound(built("shapes.S", "-mbranch-protection=none"), strict_syscalls=True)
+    original = built("shapes.S", "-mbranch-protection=none")
+    data = bound(original, strict_syscalls=True)
     image = Image(data)
     record = read_record(image)[0]
     words = {
         *record.syscalls["address"].tolist(),
         *range(image.header.e_entry, record.stubs.stop, 4)[:13],
     }
-    for address, check in record.syscalls[["address", "check"]].tolist():
-        at = image.offset_of(address + 4 * (check == Check.AFTER), 4, "code")
-        branch = int.from_bytes(data[at : at + 4], "little")
-        if branch >> 26 == 5 and address & 8:  # Half of them.
-            start = address + 4 * (check == Check.AFTER) + 4 * (branch & 0x3FFFFFF)
-            words |= set(range(start, start + (48 if check else 8), 4))
+    sizes = {}  # One stub of each size and kind.
+    for site in listed(inspect(data).syscalls):
+        moved = site.address + 4 * (site.check == Check.AFTER)
+        old, new = (decode(word_at(each, moved)) for each in (original, data))
+        if site.check or (site.binding == Binding.BYPASSES and old.mnemonic != "b"):
+            size = stub_size(site, False, word_at(original, moved)) if site.check else 12
+            sizes[size, old.mnemonic == "adrp"] = range(
+                new.target(moved), new.target(moved) + size, 4
+            )
+    words = words.union(*sizes.values())
+    assert len(sizes) == 6
     assert len(words) > 80
     for address in sorted(words):
         at = image.offset_of(address, 4, "code")
@@ -98,8 +106,18 @@ def test_an_announcement_that_a_lean_stub_would_lose(monkeypatch):
 
 
 def test_a_branch_into_a_check(monkeypatch):
-    said = claiming(monkeypatch, lambda _: {"next_is_entered": set(), "next_is_taken": set()})
-    assert said.count("other code leads into its check") == 2
+    blind = {"bypasses": {}, "next_is_entered": set(), "next_is_taken": set()}
+    said = claiming(monkeypatch, lambda _: blind)
+    assert said.count("other code leads into its check") == 4
+
+
+@pytest.mark.parametrize("flags", [(), ("--on-stock-kernel=run",)])
+def test_a_file_in_which_svcs_have_moved_passes(tmp_path, flags):
+    original = put(tmp_path / "shapes", built("shapes.S"))
+    old = harden_with_release(original, tmp_path / "old", FLAG, *flags, commit=SECOND).read_bytes()
+    moved = [each for each in listed(inspect(old).syscalls) if each.check == Check.MOVED]
+    assert {len(each.numbers) for each in moved} == {0, 1, 2}
+    assert problems(old, built("shapes.S")) == ""
 
 
 def test_a_live_x16(monkeypatch):
@@ -119,12 +137,9 @@ def test_a_helper_that_keeps_x16_ends_where_the_file_says(monkeypatch, flags):
 
 
 def test_a_word_that_cannot_move(monkeypatch):
-    def can_move(binary, position):
-        return decoder.flow(binary.code.words[position : position + 1])[0] == decoder.PLAIN
-
-    monkeypatch.setattr(bindings, "_can_move", can_move)
+    monkeypatch.setattr(bindings, "_can_move", lambda *_: True)
     said = claiming(monkeypatch, lambda _: {})
-    assert "`adrp " in said and "`ldp x29, x30, [sp], #0x10` cannot move" in said
+    assert "`adr " in said and "`ldp x29, x30, [sp], #0x10` cannot move" in said
 
 
 def test_a_system_call_that_was_overlooked(monkeypatch):

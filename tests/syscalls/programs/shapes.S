@@ -85,6 +85,80 @@ function before_adrp
 	ret
 end before_adrp
 
+function before_test
+	mov	x8, #GETPID
+	svc	#0
+	tbz	x0, #63, 1f
+	mov	x0, #0
+1:	cbz	x0, 2f
+	ret
+2:	ret
+end before_test
+
+function before_untaken_branch
+	mov	x8, #GETPID
+	svc	#0
+	cbz	x0, 1f
+	ret
+1:	mov	x0, #-1
+	ret
+end before_untaken_branch
+
+function before_call
+	open
+	mov	x8, #GETPID
+	svc	#0
+	bl	sets_x8
+	close
+	ret
+end before_call
+
+/* The first svc's next word is a branch to the second's. */
+function two_that_join
+	mov	x8, #GETPID
+	cbz	x0, 1f
+	svc	#0
+	b	2f
+1:	svc	#0
+2:	add	x0, x0, #0
+	ret
+end two_that_join
+
+function rejoined
+	mov	x9, #2
+	mov	x8, #GETPID
+	svc	#0
+1:	subs	x9, x9, #1
+	b.eq	2f
+	b	1b
+2:	ret
+end rejoined
+
+function joins_at_call
+	open
+	mov	x8, #GETPID
+	cbz	x0, 1f
+	svc	#0
+1:	bl	sets_x8
+	close
+	ret
+end joins_at_call
+
+function beside_wild_jump
+	mov	x8, #GETPID
+	cbz	x0, 1f
+	svc	#0
+	ret
+1:	br	x1
+end beside_wild_jump
+
+function before_adr
+	mov	x8, #GETPID
+	svc	#0
+	adr	x1, plain
+	ret
+end before_adr
+
 function before_epilogue
 	open
 	mov	x8, #GETPID
@@ -204,13 +278,18 @@ function main
 	.irp	name, copied, looped, before_adrp, before_epilogue, loaded, computed, set_by_callee
 	expect_pid \name
 	.endr
+	.irp	name, before_test, before_untaken_branch, before_call, before_adr, rejoined
+	expect_pid \name
+	.endr
 	.irp	name, keeps_x16, next_is_taken, gives_number, gives_unknown
 	expect_pid \name
 	.endr
-	.irp	name, two_paths, selected, jumps_anywhere
+	.irp	name, two_paths, selected, jumps_anywhere, two_that_join
 	expect_pid \name, 0
 	expect_pid \name, 1
 	.endr
+	expect_pid joins_at_call, 1
+	expect_pid beside_wild_jump, 1
 	expect_pid jumped_over, 1
 	mov	x0, #0
 	bl	jumped_over

@@ -1,4 +1,4 @@
-// Throws from a signal handler, through a system call that has moved to its stub.
+// Throws from a signal handler, through a bound system call.
 #include <csignal>
 #include <cstdio>
 #include <sys/syscall.h>
@@ -19,7 +19,7 @@ static void on_alarm(int)
 	register long x0 asm("x0") = 0, x1 asm("x1") = 0, x2 asm("x2") = 0, x3 asm("x3") = 0;
 
 	room[0] = 0;
-	asm volatile("mov x8, %4; svc #0; adr x8, ."
+	asm volatile("mov x8, %4; svc #0; adrp x8, ."
 		     : "+r"(x0) : "r"(x1), "r"(x2), "r"(x3), "i"(SYS_ppoll) : "x8", "x19", "memory");
 	room[1] = room[0];
 }
