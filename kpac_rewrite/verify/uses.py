@@ -37,6 +37,11 @@ def _number(register: str) -> int:
     return SP if register.endswith("sp") else int(register[1:])
 
 
+def _signed(number: int) -> int:
+    """Capstone prints some negative post-indices as 64-bit numbers without a sign."""
+    return number - (number >> 63 << 64) if number > 0 else number
+
+
 def _stored(register: str) -> int:
     if register[0] not in "xd" or register == "xzr":
         return NONE
@@ -59,7 +64,7 @@ def _use(word: int) -> Use:
             offset = asm.number(found[2] or "0")
             stored = map(_stored, operands[:index] if mnemonic in ("str", "stur", "stp") else ())
             first, second, *_ = *stored, NONE, NONE
-            afterwards = asm.number(operands[-1]) if operands[-1][0] == "#" else 0
+            afterwards = _signed(asm.number(operands[-1])) if operands[-1][0] == "#" else 0
             moved = offset * moves + afterwards
             return Use(base, offset, size, NONE, written | moves << base, first, second, moved)
     is_sum = mnemonic in ("add", "sub") and operands[2][0] == "#"
