@@ -25,7 +25,7 @@ class Kind(IntEnum):
 
     SIGN = 0  # paciasp
     AUTH = 1  # autiasp
-    STRIP = 2  # xpaclri or autia1716
+    STRIP = 2  # xpaclri or autia1716, or a stack walker's load of a return address.
     OTHER = 3  # Key B, a zero modifier, pacia1716, or a non-hint form such as retaa.
     SAVE = 4  # The store of x30 in a function that has no paciasp.
     RELOAD = 5  # A load of x30 from that slot.
@@ -39,6 +39,7 @@ class Form(IntEnum):
     SVC = 2
     MASK = 3  # A strip became an `and`.
     SKIPPED = 4
+    WALK = 5  # A stack walker's load moved to a stub, which masks what it loads.
 
 
 class Reason(IntEnum):
@@ -197,7 +198,8 @@ class Notice(IntEnum):
     FAR_FROM_STUBS = 6
     UNGUARDED = 7
     OPEN_TO_RACES = 8
-    PROFILED = 12
+    PROFILED = 12  # Only in files from earlier releases.
+    FRAME_WALKER = 16
 
     @property
     def cause(self) -> str:
@@ -233,6 +235,11 @@ _NOTICES = {
     Notice.NONGNU_LIBUNWIND: (
         "uses the nongnu libunwind, which stops at the first hardened frame of any file",
         "use glibc's backtrace(), LLVM's libunwind or libdw, or --exclude the files that it walks",
+    ),
+    Notice.FRAME_WALKER: (
+        "may read return addresses through frame pointers, at a load that could not be masked, and "
+        "so see their signatures",
+        "clear the top 16 bits of each such address, or use backtrace()",
     ),
     Notice.PROFILED: (
         "built with -pg, and uftrace replaces return addresses and so fails their check",

@@ -82,14 +82,20 @@ class Plan:
         return found
 
     @cached_property
+    def branches_to_stub(self) -> Bools:
+        """By a plain b, so that the stub must have the site's unwind rules."""
+        found: Bools = (self.form == Form.DETOUR) | (self.form == Form.WALK)
+        return found
+
+    @cached_property
     def needs_stub(self) -> Bools:
-        found: Bools = (self.form == Form.CALL) | (self.form == Form.DETOUR)
+        found: Bools = (self.form == Form.CALL) | self.branches_to_stub
         return found
 
     @cached_property
     def own_stub(self) -> Bools:
         """The detours that branch back, and so cannot share a stub."""
-        found: Bools = (self.form == Form.DETOUR) & ~self.subject.returns
+        found: Bools = self.branches_to_stub & ~self.subject.returns
         return found
 
     @cached_property
@@ -107,10 +113,11 @@ class Plan:
     def without_stubs(self, chosen: Bools | Ints, why: Reason) -> Plan:
         """The plan in which these sites take the form that needs none.
 
-        Added signing has no such form, and its group is skipped.
+        Added signing has no such form, and its group is skipped. So is a walker's load.
         """
         form, reason = self.form.copy(), self.reason.copy()
         form[chosen] = np.where(self.kind[chosen] == Kind.STRIP, Form.MASK, Form.SVC)
+        form[(form == Form.MASK) & self.subject.selection.walks] = Form.SKIPPED
         reason[chosen] = why
         sites, groups = self.sites, self.subject.facts.groups
         if len(failed := sites.position[sites.added & (form == Form.SVC)]):

@@ -32,6 +32,7 @@ from .selection import select
 from .site_rules import Framed, fit_to_rules
 from .stubs import Stubs
 from .unwinding import NewTables
+from .walking import with_walkers
 
 
 class Rewrite(NamedTuple):
@@ -46,15 +47,24 @@ def rewrite(image: Image, options: Options, path: str | None) -> Rewrite:
     with timed("read"):
         binary = Binary(image, Code(image))
     facts = analyse(binary, options.add_signing, options.bind_syscalls)
-    return _rewrite(binary, facts, options, path, np.zeros(len(facts.regions), bool))
+    with timed("walkers"):
+        facts, notices = with_walkers(binary, facts)
+    return _rewrite(binary, facts, notices, options, path, np.zeros(len(facts.regions), bool))
 
 
 def _rewrite(
-    binary: Binary, facts: Facts, options: Options, path: str | None, trapping: Bools
+    binary: Binary,
+    facts: Facts,
+    known: tuple[Notice, ...],
+    options: Options,
+    path: str | None,
+    trapping: Bools,
 ) -> Rewrite:
     """`trapping` has the regions that an earlier try could serve only by an svc in place."""
     with timed("select"):
-        subject = Subject(binary, facts, select(binary, facts, options, path, trapping), options)
+        selection = select(binary, facts, options, path, trapping)
+        selection = replace(selection, notices=known + selection.notices)
+        subject = Subject(binary, facts, selection, options)
     with timed("bind"):
         bindings = bind(binary, facts, subject.selection, options, path)
     with timed("plan"):
@@ -78,7 +88,8 @@ def _rewrite(
     traps = facts.sites.position[placer.plan.form == Form.SVC]
     if options.runs_anywhere and len(traps):
         # Skipping a function changes what its strips and unwind rules need, so all is chosen anew.
-        return _rewrite(binary, facts, options, path, trapping | facts.groups.holding(traps))
+        trapping = trapping | facts.groups.holding(traps)
+        return _rewrite(binary, facts, known, options, path, trapping)
     with timed("edit"):
         return Rewrite(binary, facts, *_edit(placer, framed if rebuilds else None, saved))
 
@@ -137,6 +148,9 @@ def _notices(plan: Plan, layout: Layout, clears_bti: bool) -> set[Notice]:
         Notice.NO_SITES: _was_built_without_pac(plan),
         Notice.FAR_FROM_STUBS: many_are_stranded(plan),
         Notice.OPEN_TO_RACES: np.any(plan.reason == Reason.DISTANT),
+        Notice.FRAME_WALKER: np.any(
+            plan.subject.selection.walks & (plan.reason == Reason.OUT_OF_REACH)
+        ),
         Notice.UNGUARDED: plan.unguarded,
         Notice.BTI_CLEARED: clears_bti,
         Notice.STRIP_FIRST: layout.table_moves and image.sections,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..aarch64 import opcodes
-from ..aarch64.memory import access
+from ..aarch64.memory import access, is_load_or_store
 from ..analysis import runtimes
 from ..analysis.binary import Binary
 from ..analysis.facts import Facts
@@ -28,13 +28,15 @@ _ZERO_MODIFIER = (opcodes.PACIAZ, opcodes.AUTIAZ)
 
 @dataclass(frozen=True)
 class Selection:
-    """The first three run parallel to ``Facts.sites``."""
+    """The first four run parallel to ``Facts.sites``."""
 
     kind: Bytes
     skipped: Bytes
     """A Reason; NONE for the sites to patch."""
     sees_own_address: Bools
     """A strip of nothing but its function's return address, which the CPU does not sign."""
+    walks: Bools
+    """A strip that is a stack walker's load."""
     left_alone: Bools
     """For each region: its group keeps whatever signing the CPU does."""
     frozen: Bools
@@ -53,6 +55,8 @@ def select(
     for opcode, value in _KINDS.items():
         kind[word == opcode] = value
     kind[sites.added] = np.where(access(word[sites.added]).load, Kind.RELOAD, Kind.SAVE)
+    walks = is_load_or_store(word) & ~sites.added
+    kind[walks] = Kind.STRIP
     own = np.array([state.holds_own_address for state in facts.states])[sites.state]
     real, strips = sites.doubt != Reason.DATA, kind == Kind.STRIP
     unrelated = (opcodes.acts_on_x17(word) & ~strips) | sites.in_plt
@@ -93,7 +97,7 @@ def select(
     if not np.any(paired | key_b) and (binary.dynamic.is_static or own[wanted].all()):
         skipped[wanted] = Reason.NOTHING_SIGNED
     notices += (Notice.NONGNU_LIBUNWIND,) * runtimes.uses_libunwind(binary)
-    return Selection(kind, skipped, own, left_alone, frozen, keeps_file, notices)
+    return Selection(kind, skipped, own, walks, left_alone, frozen, keeps_file, notices)
 
 
 def _watched(binary: Binary, facts: Facts, options: Options, path: str | None) -> Bytes:

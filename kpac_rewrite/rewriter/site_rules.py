@@ -15,7 +15,7 @@ import numpy as np
 
 from ..aarch64 import opcodes
 from ..arrays import Ints, distinct, ints, joined, member
-from ..coverage import Form, Kind, Reason
+from ..coverage import Kind, Reason
 from ..unwind import program
 from ..unwind.masking import suits_detour
 from ..unwind.state import State, state_at
@@ -34,7 +34,7 @@ def fit_to_rules(plan: Plan) -> tuple[Plan, Framed]:
     """A site whose rules no stub can keep does without one."""
     binary, regions = plan.subject.binary, plan.subject.facts.regions
     sites, old, prologue = plan.sites, binary.tables, _prologues(plan)
-    chosen = np.flatnonzero((plan.form == Form.DETOUR) & ~sites.added)
+    chosen = np.flatnonzero(plan.branches_to_stub & ~sites.added)
     position = np.where(plan.kind[chosen] == Kind.AUTH, prologue[chosen], sites.position[chosen])
     described = (position >= 0) & regions.has_fde[sites.region[chosen]]
     chosen, position = chosen[described], position[described]

@@ -8,7 +8,7 @@ from ..arrays import Bools, Ints, Words, covered, distinct, ints, member, spans
 from ..coverage import Form, Kind, Reason
 from ..options import Mode
 from . import disassembly as asm
-from . import displaced, stubs, windows
+from . import displaced, stubs, walkers, windows
 from .binary import PF_X, Binary
 from .cfi import ENTRY, TRACE_BIAS, Row
 from .frames import Frames
@@ -65,6 +65,7 @@ class Patches:
         self._check_detours()
         self._check_added()
         self._check_traces()
+        walkers.check(self._sites, self._text, self._frames, self.block, self._problems)
         for address, word in self._record.guards.items():
             try:
                 self._check_guard(address, word)
@@ -91,6 +92,7 @@ class Patches:
         possible = ~patched
         for (word, kind), forms in _FORMS.items():
             possible |= (sites.word == word) & (sites.kind == kind) & np.isin(sites.form, forms)
+        possible |= (sites.kind == Kind.STRIP) & (sites.form == Form.WALK)
         added = np.flatnonzero(sites.added)
         fits = displaced.kinds(sites.word[added]) == sites.kind[added]
         possible[added] = fits & np.isin(sites.form[added], (Form.DETOUR, Form.SKIPPED))

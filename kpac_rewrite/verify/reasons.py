@@ -92,6 +92,7 @@ def check(
     holds |= (reason == Reason.NEEDS_TRAP) & record.runs_anywhere
     holds |= (reason == Reason.NOTHING_SIGNED) & (kind == Kind.STRIP) & ~sites.protected.any()
     holds |= (reason == Reason.NOT_RETURN_ADDRESS) & _works_on_any_value(text, at)
+    holds |= (reason == Reason.OUT_OF_REACH) & (kind == Kind.STRIP) & ~is_pac  # A walker's load.
     holds |= sites.added[skipped] & np.isin(reason, _NOT_ADDED)
     for claim, sign in _SIGNS.items():
         if np.any(~holds & (reason == claim)) and re.search(sign, binary.data):

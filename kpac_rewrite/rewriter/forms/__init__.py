@@ -6,10 +6,10 @@ import numpy as np
 
 from ...coverage import Form, Reason
 from ..plan import NO_HOP, Plan, Subject
-from . import added, call, detour, guard, hop, mask, svc, syscall
+from . import added, call, detour, guard, hop, mask, svc, syscall, walk
 from .interface import Emitter, SiteForm
 
-SITE_FORMS: tuple[SiteForm, ...] = (added, call, detour, svc, mask)
+SITE_FORMS: tuple[SiteForm, ...] = (added, walk, call, detour, svc, mask)
 """In order of preference."""
 EMITTERS: tuple[Emitter, ...] = (*SITE_FORMS, hop, guard, syscall)
 """In the order in which their edits apply. hop and guard add to the sites' forms."""

@@ -59,7 +59,7 @@ def obstacles(subject: Subject) -> Bytes:
 
 def pushes(subject: Subject) -> Bools:
     """For each site, whether its stub would save registers on the stack."""
-    found: Bools = subject.facts.sites.word != opcodes.XPACLRI
+    found: Bools = (subject.facts.sites.word != opcodes.XPACLRI) & ~subject.selection.walks
     return found
 
 

@@ -1,0 +1,212 @@
+"""Finds the loads with which a stack walker reads return addresses and does not strip them.
+
+    1:  ldr  x3, [x2, #8]      the load
+        ldr  x2, [x2]          the link, which leads back to itself
+        ...
+        b    1b
+
+A walk along any list looks like that. So the first pointer must be a copy of x29. Or else the loop
+must make the checks of a walker that is handed its pointer, as the sanitizers' is: that each link
+is aligned, and how it lies to the one before. It must then store what it loads, and use it in no
+other way.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ..aarch64 import decoder, opcodes
+from ..aarch64.decoder import FP, SP, X17, X30
+from ..arrays import Bools, Ints, Words, distinct, ints, joined, member, parts, spans
+from .chains import GIVEN, Chains, Fact, Instruction, Role, Value
+from .code import Code
+from .regions import Regions
+
+_NEARBY = 32  # Words between the loads of a loop and its test of alignment.
+_MOST_FROM_X29, _MOST_FROM_A_LOOP = 1_000_000, 4000  # Facts. libasan has a tenth of the first.
+_MOST_LOOPS = 1000
+_LDR, _LDP = 0xF9400000, 0xA9400000  # Of x0, or x0 twice, from [x0].
+_PLUS_8 = 1 << 10  # In an ldr.
+_JUMPS = (decoder.JUMP_REGISTER, decoder.CALL_REGISTER, decoder.RETURN)
+
+
+class Walkers(NamedTuple):
+    loads: Ints
+    """Their positions. `loaded_register` tells which register gets the return address."""
+    doubtful: Ints
+    """The positions of other instructions that may read one, without enough evidence for a mask."""
+
+
+def loaded_register(words: Words) -> Words:
+    """Of a pair, the second, unless the pair begins above the record."""
+    is_second = words & 0xFFFF8000 == _LDP
+    found: Words = np.where(is_second, words >> 10 & 31, words & 31)
+    return found
+
+
+def find_walkers(code: Code, regions: Regions) -> Walkers:
+    uses, tests = _candidates(code)
+    chains, loads, doubtful = Chains(code, regions), set[int](), set[int]()
+    if len(uses) and len(uses := _where_x29_is_a_record(code, regions, uses)):
+        facts = chains.follow(((at, FP) for at in uses.tolist()), _MOST_FROM_X29)
+        walk = _Walk(chains, facts)
+        doubtful = walk.unstripped
+        if len(facts) <= _MOST_FROM_X29:  # Else what it did not reach might speak against them.
+            loads = walk.masked(regions)
+    for link in _tested_links(code, tests)[:_MOST_LOOPS].tolist():
+        facts = chains.follow([(link, code.words.item(link) >> 5 & 31)], _MOST_FROM_A_LOOP)
+        if len(facts) <= _MOST_FROM_A_LOOP and (walk := _Walk(chains, facts)).has_the_checks:
+            loads |= walk.masked(regions)
+    return Walkers(distinct(list(loads)), distinct(list(doubtful - loads)))
+
+
+def _candidates(code: Code) -> tuple[Ints, Ints]:
+    """The copies of x29 and the loads from its record; and the tests for 8 or 16-byte alignment."""
+    uses, tests = [], []
+    for first, words in code.chunks():
+        found = words & 0xFFFFFFE0 == 0xAA1D03E0  # mov
+        found |= words & (0xFFFFFFE0 ^ _PLUS_8) == _LDR | FP << 5
+        found |= words & 0xFFFF83E0 == _LDP | FP << 5
+        found |= words & 0xFFC003BF == 0xF90003BD  # str, to [sp] or [x29]
+        uses.append(first + np.flatnonzero(found))
+        tests.append(first + np.flatnonzero(_tests_alignment(words)))
+    return joined(*uses), joined(*tests)
+
+
+def _where_x29_is_a_record(code: Code, regions: Regions, uses: Ints) -> Ints:
+    """With -fomit-frame-pointer it is a register like any other, and is not made from SP alone."""
+    region = distinct(regions.at(uses))
+    at = spans(regions.start[region], (regions.end - regions.start)[region])
+    at = at[code.at(at) & 31 == FP]
+    words = code.at(at)
+    is_set = words & 0xFFC003FF == 0x91000000 | SP << 5 | FP
+    is_other = (decoder.registers(words)[1] >> FP & 1 == 1) & ~is_set & (words >> 5 & 31 != SP)
+    return uses[(regions.holding(at[is_set]) & ~regions.holding(at[is_other]))[regions.at(uses)]]
+
+
+def _tested_links(code: Code, tests: Ints) -> Ints:
+    """The loads from [p] that have the other parts of a checking walker's loop near them."""
+    around = np.arange(-_NEARBY, _NEARBY)
+    found = []
+    for part in parts(len(tests)):
+        at = tests[part, None] + around
+        words, tested = code.at(at), code.at(tests[part, None]) >> 5 & 31
+        is_link = (words & 0xFFFFFC1F == _LDR | tested) | (words & 0xFFFF801F == _LDP | tested)
+        compares = _subtracts(words) & ((words >> 5 & 31 == tested) | (words >> 16 & 31 == tested))
+        found.append(at[is_link & compares.any(axis=1, keepdims=True)])
+    if not len(links := distinct(*found)):
+        return links
+    links = links[code.holds(links) & (code.at(links) >> 5 & 31 < FP)]
+    words, near = code.at(links[:, None]), code.at(links[:, None] + around)
+    is_load = near & 0xFFFFFFE0 == _LDR | _PLUS_8 | words & 0x3E0
+    is_load |= (near == words) & (words & 0xFFFF8000 == _LDP)
+    loaded = np.bitwise_or.reduce(is_load * (np.uint32(1) << loaded_register(near)), axis=1)
+    is_store = (near & 0xFEC00000 == 0xF8000000) & (near >> 5 & 31 < FP)
+    is_stored: Bools = np.any(is_store & (loaded[:, None] >> (near & 31) & 1 == 1), axis=1)
+    return links[is_stored]
+
+
+def _subtracts(words: Words) -> Bools:
+    """sub, cmp and ccmp of two whole registers."""
+    found: Bools = (words & 0xDF200000 == 0xCB000000) | (words & 0xFFE00C10 == 0xFA400000)
+    return found
+
+
+def _tests_alignment(words: Words) -> Bools:
+    """tst or `and`, with 7 or 15."""
+    found: Bools = words & 0x9FFFF800 == 0x92400800
+    return found
+
+
+class _Walk:
+    """What the facts of one search say."""
+
+    def __init__(self, chains: Chains, facts: set[Fact]) -> None:
+        self._instruction = chains.instruction
+        self._held = defaultdict[int, defaultdict[int, set[Value]]](lambda: defaultdict(set))
+        for at, place, value in facts:
+            if isinstance(place, int):
+                self._held[at][place].add(value)
+        self._links, self._loads = dict[int, set[int]](), dict[int, set[int]]()
+        """For each load that only ever reads that word of a record: where the record came from."""
+        self._stripped, self._stored, self._used = set[int](), set[int](), set[int]()
+        """Loads, by what becomes of their value. To be used is to be a pointer or a size."""
+        self._of_one, self._of_two = list[int](), list[int]()
+        """The instructions that have a record for their first operand, and for both."""
+        for at, held in self._held.items():
+            self._note_loads(at, self._instruction(at), held)
+            self._note_uses(self._instruction(at), held)
+        self._sound = self._reached_from({GIVEN})
+
+    def _note_loads(self, at: int, each: Instruction, held: dict[int, set[Value]]) -> None:
+        if each.load and each.base in held:
+            origins = {value.origin for value in held[each.base]}
+            for _, offset in each.moved:
+                roles = {value.plus(offset).role for value in held[each.base]}
+                if roles == {Role.RECORD}:
+                    self._links[at] = origins
+                elif roles == {Role.SLOT}:
+                    self._loads[at] = origins
+
+    def _note_uses(self, each: Instruction, held: dict[int, set[Value]]) -> None:
+        def origins(register: int | None, role: Role) -> set[int]:
+            values = () if register is None else held.get(register, ())
+            return {value.origin for value in values if value.role == role}
+
+        word, address = each.word, Role.ADDRESS
+        left, right = word >> 5 & 31, word >> 16 & 31
+        stripped = {opcodes.XPACLRI: X30, opcodes.AUTIA1716: X17, opcodes.AUTIB1716: X17}.get(word)
+        self._stripped |= origins(stripped, address)
+        if word >> 16 == opcodes.REGISTER_PAC:
+            self._stripped |= origins(word & 31, address)
+        self._used |= origins(left if each.flow in _JUMPS else each.base, address)
+        for register, offset in () if each.load else each.moved:
+            targets = {value.plus(offset).role for value in held.get(each.base or 0, ())}
+            if Role.SLOT in targets:  # Put back into a record, it must keep its signature.
+                self._used |= origins(register, address)
+            elif each.base not in (SP, FP):
+                self._stored |= origins(register, address)
+        if word & 0xFF200000 == 0x8B000000:  # add
+            for record, size in ((left, right), (right, left)):
+                self._used |= origins(size, address) if origins(record, Role.RECORD) else set()
+        if origins(left, Role.RECORD):
+            self._of_one.append(word)
+            self._of_two += [word] * bool(origins(right, Role.RECORD))
+
+    def _reached_from(self, origins: set[int]) -> set[int]:
+        """The links that lead on from these, in any number of steps."""
+        found = set[int]()
+        while origins := {at for at, its in self._links.items() if its & origins} - found:
+            found |= origins
+        return found
+
+    @property
+    def unstripped(self) -> set[int]:
+        """The loads of a return address from another function's record."""
+        return {at for at, its in self._loads.items() if its & self._sound} - self._stripped
+
+    @property
+    def has_the_checks(self) -> bool:
+        loads = self.unstripped
+        is_plain = bool(loads & self._stored) and not loads & self._used
+        one, two = (np.array(words, np.uint32) for words in (self._of_one, self._of_two))
+        return is_plain and bool(_tests_alignment(one).any() and _subtracts(two).any())
+
+    def masked(self, regions: Regions) -> set[int]:
+        """The loads of a loop, and those beside it: a compiler may copy its first round."""
+        looping = {at for at in self._sound if at in self._reached_from({at})}
+        in_loops = [at for at in self.unstripped if self._loads[at] & looping]
+        loads = ints([at for at, its in self._loads.items() if its & {GIVEN, *self._sound}])
+        loads = loads[member(distinct(regions.at(ints(in_loops))), regions.at(loads))]
+        return {at for at in loads.tolist() if self._can_move(at)} - self._stripped - self._used
+
+    def _can_move(self, at: int) -> bool:
+        """The word alone must tell which register gets the address."""
+        each = self._instruction(at)
+        (register,) = loaded_register(np.array([each.word], np.uint32)).tolist()
+        value = next(iter(self._held[at][each.base or 0]))
+        named = [r for r, offset in each.moved if value.plus(offset).role == Role.SLOT]
+        return named == [register] and not each.writeback and not each.writes >> FP & 1
