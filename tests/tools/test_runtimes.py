@@ -149,7 +149,7 @@ def test_monos_runtime_is_protected_and_works(tmp_path):
     assert counts.protected_functions > 0.97 * counts.all_functions
     (tmp_path / "mono").write_bytes(hardened)
     (tmp_path / "mono").chmod(0o755)
-    compiler = f"./mono /usr/lib/mono/4.5/mcs.exe {PROGRAMS}/Managed.cs -out:/tmp/Managed.exe"
+    compiler = f"./mono $MONO_PATH/mcs.exe {PROGRAMS}/Managed.cs -out:/tmp/Managed.exe >&2"
     commands = {"": f"export MONO_PATH=/usr/lib/mono/4.5; {compiler} && ./mono /tmp/Managed.exe"}
     result = run_batch(commands, root=root, cwd=tmp_path, shares=[PROGRAMS], timeout=900)[""]
     assert (result.status, result.text) == (0, "caught 400, kept 19900\n"), result
