@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from . import atomic
+from . import outputs
 from .analysis.binary import Binary
 from .analysis.facts import outline
 from .arrays import Buffer
@@ -25,6 +25,7 @@ from .rewriter.undo import original_code
 from .timing import timed
 
 _DEFAULTS = Options()
+_TAIL_SIZE = 16384
 
 
 class Hardened(NamedTuple):
@@ -60,19 +61,48 @@ def harden_file(
 ) -> Coverage:
     """Harden a file. The target, which may be the source, appears whole and with its mode."""
     source, target = os.fspath(source), os.fspath(target)
-    data, status = read_file(source)
-    result = harden(data, options, path=source)
-    with _naming(target), atomic.replacing(target) as output:
-        output.write(result.data)
-        output.flush()  # A write would drop the setuid bit again.
-        if not atomic.is_special(target):
-            os.fchmod(output.fileno(), stat.S_IMODE(status.st_mode))
+    with _naming(target), outputs.file_lock(target):
+        plan = outputs.Plan()
+        for each in debug_files(source, [target], options):
+            plan.reads("debug file", each)
+        plan.rewrites(source, os.path.abspath(target))
+        data, status = read_file(source)
+        result, read = harden(data, options, path=source), outputs.Stamp.of(status)
+        with outputs.rewriting(source, target, read, size=len(result.data)) as output:
+            output.write(result.data)
+            output.flush()  # A write would drop the setuid bit again.
+            if not outputs.is_special(target):
+                os.fchmod(output.fileno(), stat.S_IMODE(status.st_mode))
     return result.coverage
 
 
+def debug_files(source: str, targets: Iterable[str], options: Options) -> Iterator[str]:
+    """The debug files that are named, and the one that is found if a target could be that."""
+    yield from filter(os.path.isfile, options.debug_dirs)
+    if any(map(_has_dwarf, targets)) and os.path.isfile(source) and not _has_dwarf(source):
+        from .scope.debugfile import find
+
+        with suppress(KpacError):  # Reading it again will say what is wrong.
+            if found := find(Image(read_file(source)[0]), source, options.debug_dirs):
+                yield str(found.path)
+
+
+def _has_dwarf(path: str) -> bool:
+    """Going by the names of the sections, which linkers put near the end."""
+    if outputs.is_special(path):
+        return False
+    with suppress(OSError), open(path, "rb") as file:
+        head = file.read(4)
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_SIZE))
+        return head == b"\x7fELF" and b"debug_info\0" in file.read()
+    return False
+
+
 def read_file(path: str) -> tuple[Buffer, os.stat_result]:
+    """The contents, and the status from before they were read."""
     with _naming(path), open(path, "rb") as stream:
-        return read_whole(stream), os.fstat(stream.fileno())
+        status = os.fstat(stream.fileno())
+        return read_whole(stream), status
 
 
 def _examine(

@@ -17,6 +17,10 @@ class KpacError(Exception):
         return f"{where}{self.cause}; {self.remedy}"
 
 
+class ClashError(KpacError):
+    """An output cannot go where the user said, as over an input. The command line exits 2."""
+
+
 class UnsupportedError(KpacError):
     """A sound file of a kind that is not rewritten. A batch leaves it alone and carries on."""
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .. import __version__
-from ..errors import KpacError
+from ..errors import ClashError, KpacError
 from ..names import inert, printable
 
 if TYPE_CHECKING:
@@ -35,6 +35,13 @@ def _load(name: str) -> click.Command:
     return command
 
 
+def _open_closed_streams() -> None:
+    """Otherwise the next file to be opened would stand in for one, and be lost to a subprocess."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 class _Main(click.Group):
     """A group with a default: ``kpac-rewrite IN`` is ``kpac-rewrite harden IN``."""
 
@@ -51,7 +58,10 @@ class _Main(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            _open_closed_streams()
             return super().invoke(ctx)
+        except ClashError as error:
+            raise click.UsageError(f"{error.cause}; {error.remedy}") from None
         except KpacError as error:
             path, message = error.path, f"{error.cause}; {error.remedy}"
         except BrokenPipeError:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from kpac_rewrite.atomic import replacing
+from kpac_rewrite import outputs
 from kpac_rewrite.frontends.build import build_libkpac, build_plugin, scope_header
-from kpac_rewrite.vm.host import CROSS_GCC
+from kpac_rewrite.vm.host import CROSS_GCC, shipped
 
 _output_option = click.option(
     "-o",
@@ -43,8 +45,7 @@ def libkpac(output: Path, compiler: str) -> None:
       kpac-rewrite build libkpac -o libkpac.so
       LD_PRELOAD=$PWD/libkpac.so bash    # on the board
     """
-    with replacing(output, 0o777) as file:
-        file.write(build_libkpac(compiler))
+    _write(output, lambda: build_libkpac(compiler), 0o777, compiler)
 
 
 @command.command("gcc-plugin")
@@ -65,13 +66,22 @@ def gcc_plugin(output: Path, compiler: str, host_compiler: str) -> None:
       kpac-rewrite build gcc-plugin -o kpac.so
       aarch64-linux-gnu-gcc -fplugin=./kpac.so -fplugin-arg-kpac-scope=strong app.c
     """
-    with replacing(output, 0o777) as file:
-        file.write(build_plugin(compiler, host_compiler))
+    _write(output, lambda: build_plugin(compiler, host_compiler), 0o777, compiler, host_compiler)
 
 
 @command.command()
 @_output_option
 def header(output: Path) -> None:
     """Write kpac_scope.h, which sets one function's scope with GCC or Clang."""
-    with replacing(output) as file:
-        file.write(scope_header())
+    _write(output, scope_header, 0o666)
+
+
+def _write(output: Path, build: Callable[[], bytes], mode: int, *compilers: str) -> None:
+    plan = outputs.Plan()
+    for folder in ("libkpac", "gcc-plugin", "trampolines"):
+        plan.reads("sources", shipped(folder))
+    for word in " ".join(compilers).split():
+        plan.reads("compiler", shutil.which(word))
+    target, data = plan.writes("output", output, earlier=b"\x7fELF"), build()
+    with outputs.replacing(target, mode) as file:
+        file.write(data)

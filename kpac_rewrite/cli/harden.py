@@ -10,6 +10,7 @@ import click
 
 from ..containers.rules import Rules
 from ..options import Options
+from ..outputs import STDOUT
 from ..reports.formats import format_of
 from .shared import (
     NUMPY_MIB,
@@ -104,13 +105,10 @@ def _target(source: str, output: str | None, in_place: bool) -> str:
         return source
     if not output:
         raise click.UsageError("OUT is empty")
-    if os.path.isdir(source):
-        roots = [os.path.realpath(path) for path in (source, output)]
-        if roots[0] != roots[1] and os.path.commonpath(roots) in roots:
-            raise click.UsageError("one of IN and OUT lies inside the other; choose another OUT")
-    elif os.path.exists(source) and (os.path.isdir(output) or output.endswith("/")):
+    is_directory = output != "-" and (os.path.isdir(output) or output.endswith("/"))
+    if is_directory and os.path.exists(source) and not os.path.isdir(source):
         raise click.UsageError("IN is a file, so OUT must name a file and not a directory")
-    return "/dev/stdout" if output == "-" and not os.path.isdir(source) else output
+    return STDOUT if output == "-" else output
 
 
 def _is_stdout(path: str) -> bool:

@@ -16,6 +16,7 @@ from ..containers.rules import Rules
 from ..device import apt
 from ..errors import KpacError
 from ..options import Options
+from ..outputs import is_inside
 from . import EXIT_REFUSED
 from .shared import Resources, resource_options, rewrite_options, rule_options
 
@@ -86,7 +87,9 @@ def stage_apt(staged: Path, options: Options, rules: Rules, resources: Resources
 
     if staged.exists() and {each.name for each in staged.iterdir()} - {"packages", "by-path"}:
         raise KpacError("holds other files", "move them away", str(staged))
-    packages = map(os.fsdecode, sys.stdin.buffer.read().splitlines())
+    packages = list(map(os.fsdecode, sys.stdin.buffer.read().splitlines()))
+    if inside := next((each for each in packages if is_inside(each, staged)), None):
+        raise KpacError("lies where the hook keeps its copies", "move it away", inside)
     settings = Settings(options, rules, compress_level=1, max_expanded=resources.max_expanded)
     runner = Runner(resources.jobs or available_cores(), resources.scheduler)
     is_ready = False

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import click
 
-from kpac_rewrite.atomic import replacing
-from kpac_rewrite.errors import KpacError
+from kpac_rewrite import outputs
 from kpac_rewrite.vm import fit
 from kpac_rewrite.vm.build import build_kernel
 from kpac_rewrite.vm.package import build_packages
@@ -91,13 +90,17 @@ def build(
 
     Builds are cached by the hash of their inputs.
     """
-    if output and not output.parent.is_dir():  # Say so before the build, not after it.
-        raise KpacError("no such directory", "create it first", str(output.parent))
+    plan = outputs.Plan()
+    plan.reads("source", source)
+    for config in configs:
+        plan.reads("configuration", config)
+    target = output and plan.writes("image", output, earlier=b".{56}ARM\x64")
     image = build_kernel(linux, configs, source=source, jobs=jobs)
-    if output:
-        with replacing(output) as file:
+    if target:
+        with outputs.replacing(target) as file:
             file.write(image.read_bytes())
-    click.echo(output or image)
+    if target != outputs.STDOUT:
+        click.echo(target or image)
 
 
 @command.command()
@@ -131,5 +134,7 @@ def package(source: Path, config: Path, jobs: int | None, output: Path) -> None:
     Example:
       kpac-rewrite kernel package --source linux --config config.gz -o debs
     """
+    if str(output) == "-":
+        raise click.UsageError("there are several packages, so -o must name a directory")
     for path in build_packages(source, config, output, jobs):
         click.echo(path)

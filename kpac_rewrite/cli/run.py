@@ -10,9 +10,10 @@ from pathlib import Path
 
 import click
 
-from kpac_rewrite.errors import KpacError
+from kpac_rewrite import outputs
 from kpac_rewrite.names import inert
 from kpac_rewrite.vm import guest
+from kpac_rewrite.vm.host import SYSROOT
 from kpac_rewrite.vm.qemu import MAX_CPUS, Machine
 from kpac_rewrite.vm.relay import Streams
 
@@ -129,21 +130,26 @@ def command(
         raise click.UsageError(str(error)) from error
     if timeout is not None and math.isnan(timeout):
         raise click.BadParameter("not a number", param_hint="--timeout")
-    for output in (stats, kernel_log, console):
-        if output and not output.parent.is_dir():  # Say so before the run, not after it.
-            raise KpacError("no such directory", "create it first", str(output.parent))
+    plan = outputs.Plan()
+    plan.reads("image", boot)
+    plan.reads("root", root or (None if boot else SYSROOT))
+    plan.reads("kernel", kernel or os.environ.get("KPAC_KERNEL"))
+    plan.reads("command", arguments[0] if arguments and "/" in arguments[0] else None)
+    named = {"kernel's log": kernel_log, "console's log": console, "counters' file": stats}
+    paths = [path and plan.writes(role, path) for role, path in named.items()]
 
-    _open_closed_streams()
     job = guest.Job(arguments, root, Path(), shares, _environment(variables), timeout, boot)
     outcome = guest.run(job, machine, Streams(), forward_signals=True)
 
-    if kernel_log:
-        kernel_log.write_text(outcome.log)
-    if console:
-        console.write_text(outcome.console)
-    if stats and outcome.counters is not None:
-        counters = dict.fromkeys(_PROMISED_COUNTERS, 0) | outcome.counters
-        stats.write_text(json.dumps(counters, indent=2) + "\n")
+    counters = None
+    if outcome.counters is not None:
+        counters = (
+            json.dumps(dict.fromkeys(_PROMISED_COUNTERS, 0) | outcome.counters, indent=2) + "\n"
+        )
+    for path, text in zip(paths, (outcome.log, outcome.console, counters), strict=True):
+        if path and text is not None:
+            with outputs.replacing(path) as file:
+                file.write(text.encode())
     if outcome.problem:
         log = outcome.log if outcome.status == guest.LOST else ""
         if boot and outcome.counters is None:
@@ -161,10 +167,3 @@ def _environment(variables: tuple[str, ...]) -> dict[str, str]:
         if assigned or name in os.environ:
             environment[name] = value if assigned else os.environ[name]
     return environment
-
-
-def _open_closed_streams() -> None:
-    """Otherwise the next file to be opened would stand in for one."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(fd)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -12,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .. import atomic
+from .. import outputs
+from ..api import debug_files
 from ..containers.batch import process
-from ..containers.files import io_error
+from ..containers.files import ELF_MAGIC, io_error
 from ..containers.jobs import Detail, Settings
 from ..containers.kinds import ELF, detect
 from ..containers.runner import Progress, Runner, available_cores, no_progress
-from ..errors import KpacError
 from ..names import printable
 from ..options import Options
 from ..reports import formats
@@ -33,6 +32,12 @@ if TYPE_CHECKING:
 STDOUT = "-"
 _LISTED = 10
 _DETAIL = {"text": Detail.COUNTS, "json": Detail.SITES, "sarif": Detail.SITES, "html": Detail.CODE}
+_REPORT = (
+    rb'\{\s*"format": "kpac-rewrite-report"|\{"\$schema":[^\n]*?"name":"kpac-rewrite"'
+    rb"|<!DOCTYPE html>.*<title>Return-address coverage"
+    rb"|[^\n]*: (no ELF files|[\d,]+ files?: [\d,]+ (hardened|would be|with noth|left al|failed))"
+)
+"""How each format starts."""
 
 
 def run(
@@ -46,9 +51,7 @@ def run(
 ) -> None:
     """Do the work and exit with its status. Each report is a path and a format."""
     kind = detect(source)
-    if sys.stdout is None and (target == "/dev/stdout" or any(p == STDOUT for p, _ in reports)):
-        raise KpacError("standard output is closed", "open it, or name a file with -o")
-    _check_reports([path for path, _ in reports if path != STDOUT], source, target, gates.baseline)
+    target = _plan(source, target, [path for path, _ in reports], settings.options, gates)
     judge = _judge(gates)
     detail = max([settings.detail, *(_DETAIL[name] for _, name in reports)])
     with closing(Results(source, kind)) as results:
@@ -61,7 +64,7 @@ def run(
         results.warnings += _unmatched_globs(settings.options, results)
         failures = judge(results)
         # Files first: they must not depend on whether anyone reads the standard output.
-        for path, name in sorted(reports, key=lambda each: atomic.is_special(each[0])):
+        for path, name in sorted(reports, key=lambda each: outputs.is_special(each[0])):
             # Another format's need for single sites does not lengthen the table.
             brief = name == "text" and settings.detail == Detail.COUNTS
             _write_report(path, name, results.brief() if brief else results, failures)
@@ -117,21 +120,23 @@ def _unmatched_globs(options: Options, results: Results) -> Iterator[str]:
                 )
 
 
-def _check_reports(paths: list[str], source: str, target: str | None, baseline: str | None) -> None:
-    """Refuse now what would lose a file, or fail only after all the work."""
-    others = {"input": source, "output": target, "baseline": baseline}
-    for path in paths:
-        real = os.path.realpath(path)
-        for role, other in others.items():
-            if other and real == os.path.realpath(other) and not atomic.is_special(path):
-                raise click.UsageError(f"the report {printable(path)} would replace the {role}")
-        directory = os.path.dirname(real)
-        if os.path.isdir(real):
-            raise KpacError("is a directory", "name a file for the report", path)
-        if not os.path.isdir(directory) and not atomic.is_special(path):
-            made = target and os.path.isdir(source) and os.path.realpath(target)
-            if not (made and f"{made}/".startswith(f"{directory}/")):
-                raise KpacError("its directory does not exist", "create that first", path)
+def _plan(
+    source: str, target: str | None, reports: list[str], options: Options, gates: Gates
+) -> str | None:
+    """Refuse now what would lose a file, or fail only after all the work. Return the target."""
+    plan = outputs.Plan()
+    plan.reads("baseline", gates.baseline)
+    for each in debug_files(source, filter(None, (target, *reports)), options):
+        plan.reads("debug file", each)
+    if target is None:
+        plan.reads("input", source)
+    else:
+        target = plan.rewrites(source, target)
+    for each in options.debug_dirs:
+        plan.reads("debug directory", each, only=ELF_MAGIC)
+    for each in reports:
+        plan.writes("report", each, earlier=_REPORT)
+    return target
 
 
 def _judge(gates: Gates) -> Callable[[Results], list[Failure]]:
@@ -168,7 +173,7 @@ def _write_report(path: str, name: str, results: Results, failures: list[Failure
             formats.write(name, results, failures, sys.stdout.buffer)
             sys.stdout.buffer.flush()
         else:
-            with atomic.replacing(path) as file:
+            with outputs.replacing(path) as file:
                 formats.write(name, results, failures, file)
     except BrokenPipeError:
         raise

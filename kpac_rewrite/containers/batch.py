@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
-from .. import atomic
-from ..errors import KpacError
+from .. import outputs
+from ..errors import ClashError, KpacError
 from ..results import Results
 from . import kinds, single
 from .files import io_error, naming, open_quietly
@@ -36,22 +37,41 @@ def process(
     path = os.path.realpath(source)
     try:
         with ExitStack() as stack:
+            if target is not None and not outputs.is_special(target):
+                stack.enter_context(
+                    outputs.file_lock(target, partial(runner.progress, "waiting", 0, 0))
+                )
             metadata = Metadata.read(path)
             file = single.candidate(path, OpenFile(stack.enter_context(open_quietly(path))))
+            plain = None
             if results.kind == kinds.ELF:
+                if target is not None and outputs.is_block_device(target):
+                    raise ClashError("OUT is a block device, and IN no image", "name a file")
                 write = _harden_elf(file, path, os.path.basename(source), settings, results)
             else:
-                write = _harden_container(file, source, settings, runner, results, stack)
+                write, plain = _harden_container(
+                    file, source, target, settings, runner, results, stack
+                )
             if target is None:
                 return
-            in_place = not atomic.is_special(target) and os.path.realpath(target) == path
+            in_place = outputs.is_in_place(path, target)
             if write:
                 # What lies beside the input still describes that, unless it is replaced.
                 due = consequences(file if in_place else replace(file, exists=lambda _: False))
-                _store(target, in_place, write, metadata.unsigned(), settings, results)
+                _store(
+                    path,
+                    target,
+                    plain or write,
+                    metadata.unsigned(),
+                    settings,
+                    results,
+                    is_changed=True,
+                )
                 results.warnings += due
-            elif not in_place:
-                _store(target, in_place, _copying(file.contents), metadata, settings, results)
+            elif in_place:
+                outputs.clear_leftover(path)
+            else:
+                _store(path, target, plain or _copying(file.contents), metadata, settings, results)
     except Exception as error:
         if isinstance(error, KpacError) and error.path == path:
             error.path = None
@@ -82,21 +102,25 @@ def _harden_elf(
 def _harden_container(
     file: Candidate,
     source: str,
+    target: str | None,
     settings: Settings,
     runner: Runner,
     results: Results,
     stack: ExitStack,
-) -> Write | None:
+) -> tuple[Write | None, Write | None]:
+    """What writes it if it has changed, and what writes it expanded if the target wants that."""
     from .budget import Budget
     from .nested import Level, harden_members
+    from .packing import expands
     from .registry import open_container
     from .survey import judge_input
 
     names = tuple(file.names)
+    is_expanded = target is not None and expands(source, target, file.contents)
     verdict = judge_input(file, kinds.format_of(file.contents, source), settings.rules)
     if verdict.left_alone:
         results.add(left_alone(names, verdict.left_alone))
-        return None
+        return None, None
     assert verdict.format is not None
     runner.progress("unpacking", 0, 0)
     budget = Budget(file.contents.size, settings.max_expanded)
@@ -105,25 +129,32 @@ def _harden_container(
     level = Level(settings, runner, budget, results, depth=1)
     changed = harden_members(container, names, verdict, level, level, stack)
     is_late = settings.epoch is not None and container.has_time_after(settings.epoch)
+    plain = None
+    if is_expanded:
+        plain = _copying(container.members[0].new or container.members[0].contents)
     if changed or (is_late and not verdict.held):
-        return lambda sink: container.write(sink, level.writing())
-    return None
+        return lambda sink: container.write(sink, level.writing()), plain
+    return None, plain
 
 
 def _store(
+    path: str,
     target: str,
-    in_place: bool,
     write: Write,
     metadata: Metadata,
     settings: Settings,
     results: Results,
+    is_changed: bool = False,
 ) -> None:
+    in_place, read = outputs.is_in_place(path, target), outputs.Stamp.of(metadata.status)
     try:
-        if atomic.is_special(target):
-            return _stream(target, write, is_whole=results.kind == kinds.ELF)
-        with atomic.replacing(target, 0o600) as file:
+        if outputs.is_special(target):
+            return _stream(path, target, read, write, is_whole=results.kind == kinds.ELF)
+        with outputs.rewriting(path, target, read, 0o600) as file:
             write(FileSink(file, can_have_holes=True))
-            lost = metadata.restore(file, settings.epoch)
+            lost = metadata.restore(
+                file, settings.epoch, os.path.realpath(target) if is_changed else None
+            )
             rights, remedy = ", ".join(lost.rights), "run as root or under fakeroot"
             if rights and in_place:
                 raise KpacError(f"cannot keep {rights}", remedy, target)
@@ -137,11 +168,11 @@ def _store(
         )
 
 
-def _stream(target: str, write: Write, is_whole: bool) -> None:
+def _stream(path: str, target: str, read: outputs.Stamp, write: Write, is_whole: bool) -> None:
     """A pipe or a device cannot take anything back, so it gets nothing until all is ready."""
     with closing(Spool()) as spool:
         if not is_whole:
             write(spool)
             write = _copying(spool)
-        with atomic.replacing(target) as file:
+        with outputs.rewriting(path, target, read, size=spool.size) as file:
             write(FileSink(file, can_have_holes=False))

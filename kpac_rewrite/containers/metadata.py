@@ -9,17 +9,21 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from ..errors import KpacError
 from ..names import printable
+from .files import open_quietly
 from .rules import SIGNED_ATTRIBUTES
+from .views import OpenFile, chunks
 
 _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 _OF_THE_HOST = ("security.selinux",)  # Kept where allowed; otherwise the host's policy decides.
 _REFUSED = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP)
+_TICK = 2 * 10**9  # rsync compares whole seconds, and FAT stores even ones.
 
 
 def xattr_names(path: str) -> list[str]:
@@ -60,8 +64,13 @@ class Metadata:
         kept = {name: each for name, each in self.xattrs.items() if name not in SIGNED_ATTRIBUTES}
         return Metadata(self.status, kept)
 
-    def restore(self, target: str | BinaryIO, epoch: int | None) -> Lost:
-        """Apply it to a finished file, or to a path without following a symlink."""
+    def restore(
+        self, target: str | BinaryIO, epoch: int | None, changed: str | None = None
+    ) -> Lost:
+        """Apply it to a finished file, or to a path without following a symlink.
+
+        For a file with other contents than the original, `changed` is the path that it will take.
+        """
         if not isinstance(target, str):
             target.flush()
         where = target if isinstance(target, str) else target.fileno()
@@ -92,7 +101,11 @@ class Metadata:
             if self.xattrs:
                 rights += self._restore_xattrs(where, follow)
                 os.chmod(where, mode)
-        os.utime(where, ns=times(status, epoch), follow_symlinks=follow)
+        accessed, modified = times(status, epoch)
+        if changed is not None and not isinstance(target, str):
+            taken = [each.st_mtime_ns for each in _lookalikes(target, status, changed, modified)]
+            modified = telling_time(modified, taken, epoch)
+        os.utime(where, ns=(accessed, modified), follow_symlinks=follow)
         return Lost(not (same_user and same_group), tuple(rights))
 
     def _restore_xattrs(self, where: str | int, follow: bool) -> Iterator[str]:
@@ -112,6 +125,36 @@ def times(status: os.stat_result, epoch: int | None) -> tuple[int, int]:
     if epoch is None:
         return status.st_atime_ns, status.st_mtime_ns
     return min(status.st_atime_ns, epoch * 10**9), min(status.st_mtime_ns, epoch * 10**9)
+
+
+def telling_time(time: int, taken: Collection[int], epoch: int | None) -> int:
+    """The time for a changed file that keeps its size, given those of its other versions.
+
+    `rsync -a` and its like go by size and time. The present time would not be reproducible, so this
+    is the next that they can tell apart: a later one, or an earlier one if `epoch` forbids that.
+    All are in nanoseconds.
+    """
+    steps = range(2 * len(taken) + 1)
+    times = [time + sign * step * _TICK for sign in (1, -1) for step in steps]
+    allowed = (each for each in times if epoch is None or each <= epoch * 10**9)
+    return next((t for t in allowed if t >= 0 and all(abs(t - o) >= _TICK for o in taken)), time)
+
+
+def _lookalikes(
+    new: BinaryIO, original: os.stat_result, path: str, time: int
+) -> Iterator[os.stat_result]:
+    """Those of the original, and of an earlier output at `path`, that have the new file's size."""
+    ours = OpenFile(new)
+    if original.st_size == ours.size:
+        yield original
+    with suppress(OSError, KpacError):
+        earlier = os.lstat(path)
+        is_near = earlier.st_size == ours.size and abs(earlier.st_mtime_ns - time) < 2 * _TICK
+        if is_near and stat.S_ISREG(earlier.st_mode) and not os.path.samestat(earlier, original):
+            with open_quietly(path) as file:
+                pieces = (chunks(each, 0, ours.size) for each in (ours, OpenFile(file)))
+                if any(a != b for a, b in zip(*pieces, strict=True)):
+                    yield earlier
 
 
 def _drop_inherited_acls(where: str | int, follow: bool) -> None:

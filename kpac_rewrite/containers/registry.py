@@ -24,7 +24,16 @@ from .formats.wheel import Wheel
 from .formats.zip import Zip
 from .views import View
 
-__all__ = ["FORMATS", "MAX_DEPTH", "Archive", "Closed", "open_container", "probe", "recognise"]
+__all__ = [
+    "FORMATS",
+    "IMAGES",
+    "MAX_DEPTH",
+    "Archive",
+    "Closed",
+    "open_container",
+    "probe",
+    "recognise",
+]
 
 MAX_DEPTH = 8
 """How many containers may lie one inside another."""
@@ -46,6 +55,8 @@ REFINEMENTS: tuple[type[Container], ...] = (
     ImageArchive,
     Wheel,
 )
+IMAGES = (Disk.kind, Ext.kind, SquashFS.kind)
+"""The kinds that a block device can hold."""
 
 _SMALL_FILE, _SHORT_HEAD, _LONG_HEAD = 256 << 10, 4096, 68 << 10  # Btrfs starts at 64 KiB.
 

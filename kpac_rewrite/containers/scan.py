@@ -6,9 +6,9 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .. import atomic
+from .. import outputs
 from .container import Member
 from .files import open_quietly
 from .metadata import xattr_names
@@ -24,12 +24,14 @@ class Node:
     names: tuple[str, ...]
     mode: int
     size: int
+    stamp: outputs.Stamp | None = None
+    """Of all but a directory, from before anything read it."""
 
 
 def nodes(root: str, on_error: Callable[[str, OSError], None]) -> Iterator[Node]:
     """Everything under `root`, each directory before its contents."""
     virtual = _virtual_mounts()
-    linked: dict[tuple[int, int], tuple[list[str], int, int]] = {}
+    linked: dict[tuple[int, int], tuple[list[str], Node]] = {}
     pending = [("", os.stat(root).st_mode)]
     while pending:
         directory, mode = pending.pop()
@@ -43,7 +45,7 @@ def nodes(root: str, on_error: Callable[[str, OSError], None]) -> Iterator[Node]
             continue
         below = []
         for entry in entries:
-            if atomic.is_staging_name(entry):
+            if outputs.is_staging_name(entry):
                 continue
             name = os.path.join(directory, entry)
             try:
@@ -55,14 +57,15 @@ def nodes(root: str, on_error: Callable[[str, OSError], None]) -> Iterator[Node]
             mode = status.st_mode if stat.S_IFMT(status.st_mode) else status.st_mode | stat.S_IFREG
             if stat.S_ISDIR(mode):
                 below.append((name, mode))
-            elif status.st_nlink == 1:
-                yield Node((name,), mode, status.st_size)
+                continue
+            node = Node((name,), mode, status.st_size, outputs.Stamp.of(status))
+            if status.st_nlink == 1:
+                yield node
             else:
-                key = status.st_dev, status.st_ino
-                linked.setdefault(key, ([], mode, status.st_size))[0].append(name)
+                linked.setdefault((status.st_dev, status.st_ino), ([], node))[0].append(name)
         pending += reversed(below)
-    for names, mode, size in linked.values():
-        yield Node(tuple(sorted(names)), mode, size)
+    for names, node in linked.values():
+        yield replace(node, names=tuple(sorted(names)))
 
 
 def examine(root: str, node: Node, rules: Rules) -> Verdict | None:

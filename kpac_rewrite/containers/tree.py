@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import os
-import stat
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
+from .. import outputs
 from ..errors import KpacError
 from ..results import FileResult, Results
-from . import dpkg
 from .budget import Budget
 from .container import Member
 from .files import explain, io_error, open_quietly
 from .formats.oci import Changes, ImageArchive
+from .installed import Installed
 from .jobs import Job, Settings, failed, harden_elf, left_alone
 from .layouts import Layouts
-from .lock import tree_lock
 from .nested import Level, harden_in_worker, harden_members, harden_nested
 from .runner import Runner
 from .scan import Node, examine, nodes
 from .survey import Verdict
 from .tree_writer import TreeWriter
-from .views import Bytes, NamedFile, OpenFile, Spool, View
+from .views import Bytes, OpenFile, Spool, View
 
 _MAX_JOB = 64 << 20
 """A container up to this size is one job. A larger one stays here, and its files are the jobs."""
@@ -44,30 +43,45 @@ def harden_tree(
         options = replace(settings.options, debug_dirs=(*settings.options.debug_dirs, debug))
         settings = replace(settings, options=options)
     with ExitStack() as stack:
-        writer = TreeWriter(root, target and os.path.realpath(target), settings.epoch, results)
+        target = target and os.path.realpath(target)
+        writer, installed = TreeWriter(root, target, settings.epoch, results), None
         if target is not None:
             waiting = partial(runner.progress, "waiting", 0, 0)
-            stack.enter_context(tree_lock(writer.make_root(), waiting))
+            stack.enter_context(outputs.tree_lock(writer.make_root(), waiting))
             writer.recover()
-        _Tree(root, writer, settings, runner, results).harden()
+            installed = Installed(root, target, writer, stack)
+        try:
+            _Tree(root, writer, installed, settings, runner, results).harden()
+        except BaseException:
+            with suppress(OSError, KpacError):  # The first failure is the one to tell.
+                if installed:
+                    installed.settle()
+            raise
+        if installed:
+            installed.settle()
         writer.finish()
 
 
 class _Tree:
     def __init__(
-        self, root: str, writer: TreeWriter, settings: Settings, runner: Runner, results: Results
+        self,
+        root: str,
+        writer: TreeWriter,
+        installed: Installed | None,
+        settings: Settings,
+        runner: Runner,
+        results: Results,
     ) -> None:
-        self._root, self._writer = root, writer
+        self._root, self._writer, self._installed = root, writer, installed
         self._settings, self._runner, self._results = settings, runner, results
         self._index: str | None = None
         self._consequences: set[str] = set()
         self._layouts = Layouts(root, settings.rules)
-        self._listings: dict[str, Node] = {}
-        self._renewed: dict[str, View] = {}
 
     def harden(self) -> None:
         wanted = self._scan()
-        self._database = self._read_database(wanted)
+        if self._installed:
+            self._installed.read(wanted)
         large = {
             node for node, verdict in wanted.items() if verdict.format and self._is_large(node)
         }
@@ -94,6 +108,8 @@ class _Tree:
             self._runner.progress("scanning", count, 0)
             if (base := os.path.basename(node.names[0])) in _INDEXES:
                 self._index = base
+            if self._installed:
+                self._installed.see(node)
             if self._layouts.take(node):
                 continue
             try:
@@ -102,8 +118,6 @@ class _Tree:
                 self._unreadable(node.names[0], error)
                 continue
             if verdict is None:
-                if dpkg.is_listing(node.names[0]):
-                    self._listings[node.names[0]] = node
                 self._writer.store(node, None, [])
             elif verdict.left_alone:
                 self._writer.store(node, None, [left_alone(node.names, verdict.left_alone)])
@@ -111,42 +125,10 @@ class _Tree:
                 wanted[node] = verdict
         return wanted
 
-    def _read_database(self, wanted: Iterable[Node]) -> dpkg.Database:
-        checksums = {}
-        for node in wanted if self._listings and self._settings.write else ():
-            with suppress(OSError, KpacError):  # Its job will say so.
-                checksums[node.names] = dpkg.md5(NamedFile(self._path(node), node.size))
-        return dpkg.Database(self._listings if checksums else (), checksums, self._contents)
-
-    def _contents(self, name: str) -> View | None:
-        """Of a plain file that can be read, if no symlink or `..` leads to it."""
-        path = os.path.join(self._root, name)
-        with suppress(OSError, ValueError):
-            status = os.lstat(path)
-            is_inside = os.path.realpath(path) == path and path.startswith(self._root)
-            if is_inside and stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
-                return NamedFile(path, status.st_size)
-        return None
-
     def _store(self, node: Node, new: View | None, results: Iterable[FileResult]) -> bool:
-        """Return whether the file has changed.
-
-        dpkg's checksum goes first. After a kill in between, a second run makes the same bytes.
-        """
-        before = {}
-        for name in self._database.listings_of(node.names) if new else ():
-            text = self._renewed.get(name) or self._contents(name)
-            assert new and text
-            before[name] = Bytes(text.read_all())
-            self._store_listing(name, self._database.renewed(name, before[name], node.names, new))
-        is_stored = self._writer.store(node, new, results)
-        for name, text in () if is_stored else before.items():
-            self._store_listing(name, text)
-        return is_stored and new is not None
-
-    def _store_listing(self, name: str, text: View) -> None:
-        self._renewed[name] = text
-        self._writer.store(self._listings[name], text, [])
+        """Return whether the file has changed."""
+        announce = self._installed.announce if self._installed else None
+        return self._writer.store(node, new, results, announce) and new is not None
 
     def _harden_large(self, node: Node, verdict: Verdict) -> None:
         try:
@@ -192,7 +174,8 @@ class _Tree:
                 changes = images.renew(inner.writing())
             for name, new in changes.contents.items():
                 old, renamed = (os.path.join(directory, n) for n in (name, changes.renamed(name)))
-                self._writer.store_as(renamed, old, new)
+                node = replace(self._layouts.files[directory][name], names=(old,))
+                self._writer.store_as(renamed, node, new)
             self._results.extend(results)
         gone = changes.dropped | {
             name for name in changes.contents if changes.renamed(name) != name

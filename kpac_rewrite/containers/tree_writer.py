@@ -6,10 +6,10 @@ import errno
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from .. import atomic
+from .. import outputs
 from ..errors import KpacError
 from ..names import printable
 from ..results import FileResult, Results, plural
@@ -53,10 +53,21 @@ class TreeWriter:
         if self._in_place:
             _recover(self._source)
 
-    def store(self, node: Node, new: View | None, results: Iterable[FileResult]) -> bool:
-        """Write a node, with `new` contents if it has any. Return whether that worked."""
+    def store(
+        self,
+        node: Node,
+        new: View | None,
+        results: Iterable[FileResult],
+        announce: Callable[[Node, View], None] | None = None,
+    ) -> bool:
+        """Write a node, with `new` contents if it has any. Return whether that worked.
+
+        `announce` is called before new contents are written, and may fail as the writing may.
+        """
         failure = None
         try:
+            if announce and new is not None:
+                announce(node, new)
             if self._copying or (self._in_place and new is not None):
                 self._write(node, new)
         except OSError as error:
@@ -70,20 +81,38 @@ class TreeWriter:
             self._results.add(result)
         return failure is None
 
-    def store_as(self, name: str, old: str, new: View) -> None:
+    def store_as(self, name: str, old: Node, new: View) -> None:
         """Write a file under another name, with the metadata of the `old` one. Raises KpacError."""
         try:
             if self._copying or self._in_place:
-                self._write(Node((name,), stat.S_IFREG, new.size), new, old)
+                self._write(old, new, name)
         except OSError as error:
             path = self._new(name) if error.errno in _NO_ROOM else None
             raise io_error(error, "write", path) from None
+        except KpacError as error:
+            raise KpacError(f"{printable(name)}: {error.cause}", error.remedy) from None
 
     def remove(self, name: str) -> None:
         """Delete a file, if the tree is hardened in place."""
         if self._in_place:
-            with self._keeping_times([self._new(name)]):
-                os.unlink(self._new(name))
+            self.discard(name)
+
+    def append(self, name: str, record: bytes) -> None:
+        """Add to a file of this tool's own in the output, so that a power cut cannot undo it."""
+        path, flags = self._new(name), os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        with (
+            self._keeping_times([path]),
+            open(os.open(path, flags | os.O_NONBLOCK, 0o644), "wb") as file,
+        ):
+            file.write(record)
+            file.flush()
+            if self._in_place:
+                os.fsync(file.fileno())
+
+    def discard(self, name: str) -> None:
+        """Delete a file of the output."""
+        with self._keeping_times([self._new(name)]):
+            outputs.remove(self._new(name))
 
     def finish(self) -> None:
         """Give directories their modes and times, now that nothing more goes into them."""
@@ -109,28 +138,34 @@ class TreeWriter:
     def _new(self, name: str) -> str:
         return os.path.join(self._target, name) if name else self._target
 
-    def _write(self, node: Node, new: View | None, like: str | None = None) -> None:
+    def _write(self, node: Node, new: View | None, name: str | None = None) -> None:
         if stat.S_ISDIR(node.mode):
             return self._make_directory(node.names[0])
-        old = os.path.join(self._source, like or node.names[0])
-        paths = [self._new(name) for name in node.names]
+        old = os.path.join(self._source, node.names[0])
+        paths = [self._new(each) for each in ((name,) if name else node.names)]
+        read = node.stamp if self._in_place and old in paths else None
         metadata = Metadata.read(old) if new is None else Metadata.read(old).unsigned()
         if self._copying:
             for path in paths:
                 if os.path.isdir(path) and not os.path.islink(path):
                     os.rmdir(path)
         direct = len(paths) == 1 and stat.S_ISREG(node.mode)
-        with self._keeping_times(paths), _staged([] if direct else paths):
-            first = paths[0] if direct else atomic.staging_name(paths[0])
+        with self._keeping_times(paths), _staged([] if direct else paths, read):
+            first = paths[0] if direct else _link_name(paths[0], read)
             if stat.S_ISREG(node.mode):
-                with atomic.replacing(first, 0o600, follow=False) as file:
+                with outputs.replacing(
+                    first, 0o600, read=read if direct else None, follow=False
+                ) as file:
                     sink = FileSink(file, can_have_holes=True)
                     if new is not None:
                         copy(new, sink)
+                        if node.stamp:
+                            node.stamp.require(old)
                     else:
                         with open_quietly(old) as original:
                             copy(OpenFile(original), sink)
-                    lost = metadata.restore(file, self._epoch)
+                    replaced = None if new is None else paths[0]
+                    lost = metadata.restore(file, self._epoch, replaced)
                     if self._in_place:
                         self._check(lost)  # Before the rename: the original stays.
             else:
@@ -154,12 +189,12 @@ class TreeWriter:
         if not stat.S_ISDIR(mode):
             if not name:
                 raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
-            os.unlink(path)
+            outputs.remove(path)
             return os.mkdir(path, 0o700)
         if mode & 0o700 != 0o700:
             os.chmod(path, stat.S_IMODE(mode) | 0o700)
         for entry in os.listdir(path):
-            if atomic.is_staging_name(entry):
+            if outputs.is_staging_name(entry):
                 os.unlink(os.path.join(path, entry))
             elif not os.path.lexists(os.path.join(self._source, name, entry)):
                 self._strangers.append(os.path.join(name, entry))
@@ -186,43 +221,54 @@ def _make_special(old: str, new: str, status: os.stat_result) -> None:
         raise KpacError("cannot create this device", _NEEDS_ROOT) from None
 
 
+def _link_name(path: str, old: outputs.Stamp | None) -> str:
+    """Where a new hard link waits. It belongs to `path` only while that is the `old` file."""
+    return outputs.staging_name(f"{path}:{old and old.inode}")
+
+
 @contextmanager
-def _staged(paths: list[str]) -> Iterator[None]:
+def _staged(paths: list[str], read: outputs.Stamp | None) -> Iterator[None]:
     """The block makes the staging file of the first path. Then every path becomes a link to it.
 
     All staging links exist before the first rename, which is what `_recover` relies on.
     """
-    staging = [atomic.staging_name(path) for path in paths]
+    staging = [_link_name(path, read) for path in paths]
+    is_begun = False
     try:
         yield
         for link in staging[1:]:
             os.link(staging[0], link, follow_symlinks=False)
-    except BaseException:
-        for link in staging:
+        if read:
+            for path in paths:
+                read.require(path)
+        is_begun = True
+        for link, path in zip(staging, paths, strict=True):
+            outputs.put(link, path, read)
+    except BaseException as error:
+        for link in staging if not is_begun or isinstance(error, KpacError) else ():
             with suppress(OSError):
                 os.unlink(link)
         raise
-    for link, path in zip(staging, paths, strict=True):
-        os.replace(link, path)
 
 
 def _recover(root: str) -> None:
     """Finish or undo the replacement that a killed run was making.
 
     If a staging file's inode already has a real name, the renames had begun and the remaining hard
-    links follow. Otherwise the originals are all still there, and the staging files go.
+    links follow. Otherwise the originals are all still there, and the staging files go. So does
+    one whose name has been given another file since.
     """
     leftovers = []
     for directory, entries in _listings(root):
-        for entry in filter(atomic.is_staging_name, entries):
+        for entry in filter(outputs.is_staging_name, entries):
             path = os.path.join(directory, entry)
             siblings = (os.path.join(directory, other) for other in entries)
-            owner = next((other for other in siblings if atomic.staging_name(other) == path), None)
-            leftovers.append((path, owner, os.lstat(path)))
+            owners = (s for s in siblings if _link_name(s, outputs.Stamp.of(os.lstat(s))) == path)
+            leftovers.append((path, next(owners, None), os.lstat(path)))
     links = Counter((status.st_dev, status.st_ino) for _, _, status in leftovers)
     for path, owner, status in leftovers:
         if owner and status.st_nlink > links[status.st_dev, status.st_ino]:
-            os.replace(path, owner)
+            outputs.put(path, owner)
         else:
             os.unlink(path)
 

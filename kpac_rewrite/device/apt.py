@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .. import atomic
+from .. import outputs
 from ..errors import KpacError
 from ..names import printable
 
@@ -78,6 +78,6 @@ def _inside(root: Path, name: str) -> Path:
 
 
 def _write(path: Path, text: str, mode: int) -> None:
-    with atomic.replacing(path, follow=False) as file:
+    with outputs.replacing(path, follow=False) as file:
         file.write(os.fsencode(text))
         os.fchmod(file.fileno(), mode)

@@ -11,7 +11,6 @@ from kpac_rewrite.errors import KpacError
 TREE, INITRAMFS, DISK = "t", "i", "d"
 """As the guest's init knows them."""
 
-_DISK_FORMATS = ("disk", "ext", "squashfs")
 _REMEDY = "name a directory, a cpio initramfs, or a raw image with ext or SquashFS in it"
 
 
@@ -34,7 +33,7 @@ def open_image(path: Path, scratch: Path) -> Image:
 
     def is_disk(view: View) -> bool:
         found = registry.recognise(registry.probe(view))
-        return isinstance(found, type) and found.kind in _DISK_FORMATS
+        return isinstance(found, type) and found.kind in registry.IMAGES
 
     try:
         with ExitStack() as stack:

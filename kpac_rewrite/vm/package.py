@@ -10,7 +10,7 @@ import subprocess
 import zlib
 from pathlib import Path
 
-from kpac_rewrite.atomic import replacing
+from kpac_rewrite import outputs
 from kpac_rewrite.errors import KpacError
 from kpac_rewrite.vm import kbuild, patch, tree
 from kpac_rewrite.vm.host import CROSS_GCC, cache_dir, digest, locked, require_tools
@@ -72,8 +72,12 @@ def build_packages(source: Path, config: Path, output: Path, jobs: int | None = 
 
         # linux-libc-dev would replace the distribution's, and KPAC needs nothing from it.
         built = [deb for deb in sorted(work.glob("*.deb")) if "linux-libc-dev" not in deb.name]
-        for deb in built:
-            with deb.open("rb") as original, replacing(output / deb.name) as copy:
+        plan = outputs.Plan()
+        plan.reads("source", source)
+        plan.reads("configuration", config)
+        targets = [plan.writes("package", output / deb.name, earlier=b"!<arch>") for deb in built]
+        for deb, target in zip(built, targets, strict=True):
+            with deb.open("rb") as original, outputs.replacing(target) as copy:
                 shutil.copyfileobj(original, copy)
     return [output / deb.name for deb in built]
 

@@ -1,8 +1,11 @@
 """Calling the command line, and small programs to give it. The other suites here use these too."""
 
 import functools
+import itertools
 import json
 import os
+import shlex
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -13,12 +16,14 @@ from click.testing import CliRunner
 
 from kpac_rewrite import harden
 from kpac_rewrite.cli import main
+from kpac_rewrite.containers import jobs
 from tests.support.tools import REPOSITORY, cross_compile
 
 COMMAND = (sys.executable, "-m", "kpac_rewrite")
 SAMPLE = Path(__file__).with_name("programs") / "sample.c"
 SITES = 6
 """In the sample as it is: three functions that each sign and authenticate once."""
+STEPS = {"os.link", "os.rename", "os.remove", "os.chmod", "os.mkdir"}
 NO_PAC = "-mbranch-protection=none"
 
 
@@ -63,6 +68,44 @@ def spawn(*arguments, status=0, command=COMMAND, env=None, timeout=600, **option
     assert done.returncode == status, stdout + stderr
     assert "Traceback" not in stderr
     return Done(done.returncode, stdout, stderr)
+
+
+def sh(line, cwd, status=0, env=None):
+    """Run a line of shell, in which `kpac` is the command."""
+    command = ["sh", "-c", line.replace("kpac", shlex.join(COMMAND))]
+    return spawn(command=command, cwd=cwd, status=status, env=env)
+
+
+def killed_at(step, arguments):
+    """Run the command in a fork that gets SIGKILL before its `step`th change to the file system."""
+    if (child := os.fork()) == 0:
+        counter = itertools.count()
+        sys.addaudithook(
+            lambda event, _: (
+                event in STEPS and next(counter) == step and os.kill(os.getpid(), signal.SIGKILL)
+            )
+        )
+        try:
+            main([*map(str, arguments), "-q", "-j1"], standalone_mode=False)
+        finally:
+            os._exit(0)
+    return os.WIFSIGNALED(os.waitpid(child, 0)[1])
+
+
+def meanwhile(monkeypatch, action, module=jobs, name="harden"):
+    """Do `action` once, just before the first call of a function."""
+    real, pending = getattr(module, name), [action]
+
+    def late(*arguments, **options):
+        while pending:
+            pending.pop()()
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(module, name, late)
+
+
+def move_over(path, data):
+    put(path.with_name("next"), data).rename(path)
 
 
 def report(path, *flags, status=0):

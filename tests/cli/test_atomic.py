@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from kpac_rewrite import atomic
+from kpac_rewrite import outputs
 
 
 @pytest.fixture(params=["unnamed", "named"], autouse=True)
@@ -17,7 +17,7 @@ def _either_way(request, monkeypatch):
 def test_old_contents_show_until_the_end(tmp_path):
     path = tmp_path / ("n" * 255)
     path.write_bytes(b"old")
-    with atomic.replacing(path) as file:
+    with outputs.replacing(path) as file:
         file.write(b"new")
         file.flush()
         assert path.read_bytes() == b"old"
@@ -26,7 +26,7 @@ def test_old_contents_show_until_the_end(tmp_path):
 
 
 def test_exception_leaves_nothing(tmp_path):
-    with pytest.raises(KeyboardInterrupt), atomic.replacing(tmp_path / "file") as file:
+    with pytest.raises(KeyboardInterrupt), outputs.replacing(tmp_path / "file") as file:
         file.write(b"half")
         raise KeyboardInterrupt
     assert os.listdir(tmp_path) == []
@@ -35,8 +35,8 @@ def test_exception_leaves_nothing(tmp_path):
 def test_dead_writers_file_is_cleared_and_not_followed(tmp_path):
     (tmp_path / "file").write_bytes(b"old")
     (tmp_path / "bystander").write_bytes(b"mine")
-    os.symlink("bystander", atomic.staging_name(str(tmp_path / "file")))
-    with atomic.replacing(tmp_path / "file") as file:
+    os.symlink("bystander", outputs.staging_name(str(tmp_path / "file")))
+    with outputs.replacing(tmp_path / "file") as file:
         file.write(b"new")
     assert {p.name: p.read_bytes() for p in tmp_path.iterdir()} == {
         "file": b"new",
@@ -47,7 +47,7 @@ def test_dead_writers_file_is_cleared_and_not_followed(tmp_path):
 def test_pipe_is_written_to_and_stays(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        with atomic.replacing(tmp_path / "pipe") as file:
+        with outputs.replacing(tmp_path / "pipe") as file:
             file.write(b"data")
         assert reader.read() == b"data"
     assert stat.S_ISFIFO((tmp_path / "pipe").stat().st_mode)

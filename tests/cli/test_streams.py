@@ -1,20 +1,14 @@
 """Standard output as shells and services really leave it: appended to, a socket, or closed."""
 
 import json
-import shlex
 import socket
 import subprocess
 
 import pytest
 
-from tests.cli.helpers import COMMAND, environment, hardened, program, put, spawn
+from tests.cli.helpers import COMMAND, environment, hardened, program, put, sh
 from tests.containers.helpers import make_tar
 from tests.support.cases import mostly_full
-
-
-def sh(line, cwd, status=0, env=None):
-    command = ["sh", "-c", line.replace("kpac", shlex.join(COMMAND))]
-    return spawn(command=command, cwd=cwd, status=status, env=env)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,27 @@
 """Hardening an installed system renews the checksums that dpkg keeps of it."""
 
+import errno
+import fcntl
 import hashlib
+import itertools
+import subprocess
 
 import pytest
 
 from kpac_rewrite.containers.tree_writer import TreeWriter
 from kpac_rewrite.errors import KpacError
-from tests.cli.helpers import contents, hardened, kpac, make_tree, program, put
-from tests.containers.helpers import make_tar, make_zip, read_tar
+from tests.cli.helpers import (
+    contents,
+    hardened,
+    killed_at,
+    kpac,
+    make_tree,
+    meanwhile,
+    move_over,
+    program,
+    put,
+)
+from tests.containers.helpers import make_deb, make_tar, make_zip, pipe, read_tar
 from tests.containers.images import MIB, make_ext, read_ext
 from tests.support import debian
 from tests.support.tools import run_tool
@@ -72,22 +86,101 @@ def test_an_archive_that_a_package_installed_counts_too(tmp_path):
     assert files["a.jar"] != jar and files[LISTING] == listing({"a.jar": md5(files["a.jar"])})
 
 
-@pytest.mark.parametrize("error", [KpacError("cannot keep it", "try"), KeyboardInterrupt()])
-def test_a_file_that_is_not_replaced_leaves_nothing_wrong_for_good(tmp_path, monkeypatch, error):
-    files = {"app": program(), LISTING: listing({"app": md5(program())})}
-    tree, write = make_tree(tmp_path / "in", files), TreeWriter._write
+def installed(root, files):
+    return make_tree(root, files | {LISTING: listing({name: md5(files[name]) for name in files})})
+
+
+def is_consistent(root):
+    files = contents(root)
+    rows = [line.split("  ") for line in files.pop(LISTING).decode().splitlines()]
+    return {name: digest for digest, name in rows} == {name: md5(files[name]) for name in files}
+
+
+@pytest.mark.parametrize(
+    "error",
+    [KpacError("cannot keep it", "try"), OSError(errno.ENOSPC, "full"), KeyboardInterrupt()],
+)
+def test_the_listing_is_right_however_a_run_ends(tmp_path, monkeypatch, error):
+    tree, write = installed(tmp_path, {"a": program(), "b": program()}), TreeWriter._write
 
     def failing(self, node, *arguments):
-        if node.names == ("app",):
+        if node.names == ("b",):
             raise error
         write(self, node, *arguments)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(TreeWriter, "_write", failing)
-        kpac(tree, "--in-place", status=3 if isinstance(error, KpacError) else 130)
-    assert contents(tree) == files or not isinstance(error, KpacError)
+    monkeypatch.setattr(TreeWriter, "_write", failing)
+    kpac(tree, "--in-place", status=130 if isinstance(error, KeyboardInterrupt) else 3)
+    assert is_consistent(tree)
+    assert [contents(tree)[name] for name in "ab"] == [hardened(), program()]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_after_a_kill_a_run_with_other_options_leaves_the_listing_right(tmp_path):
+    seen = set()
+    for step in itertools.count():
+        tree = installed(tmp_path / str(step), {"app": program()})
+        if not killed_at(step, [tree, "--in-place"]):
+            break
+        seen.add(contents(tree)["app"])
+        kpac(tree, "--in-place", "--exclude=app")
+        assert is_consistent(tree)
+    assert seen == {program(), hardened()}
+
+
+def test_a_listing_is_written_once(tmp_path, monkeypatch):
+    tree, written = installed(tmp_path, dict.fromkeys("abcd", program())), []
+    write = TreeWriter._write
+    monkeypatch.setattr(TreeWriter, "_write", lambda *a: (written.append(a[1].names), write(*a)))
     kpac(tree, "--in-place")
-    assert contents(tree) == {"app": hardened(), LISTING: listing({"app": md5(hardened())})}
+    assert written.count((LISTING,)) == 1 and len(written) == 5 and is_consistent(tree)
+
+
+def test_an_upgrade_during_the_run_keeps_its_files_and_lines(tmp_path, monkeypatch):
+    tree, newer = installed(tmp_path, {"a": program(), "b": program()}), program("-DUNSIGNED")
+
+    def upgrade():
+        move_over(tree / "b", newer)
+        put(tree / "added", b"text")
+        lines = {"added": md5(b"text"), "b": md5(newer), "a": md5(program())}
+        move_over(tree / LISTING, listing(lines))
+
+    meanwhile(monkeypatch, upgrade)
+    assert "b: changed after it was read" in kpac(tree, "--in-place", status=3).stderr
+    assert is_consistent(tree) and [contents(tree)[name] for name in "ab"] == [hardened(), newer]
+
+
+def test_dpkg_and_a_run_keep_each_other_out(tmp_path, monkeypatch):
+    tree, said = installed(tmp_path, {"app": program()}), []
+    lock, _, _ = (put(tree / "var/lib/dpkg" / n, b"") for n in ("lock-frontend", "lock", "status"))
+    with lock.open("w") as apt:
+        fcntl.lockf(apt, fcntl.LOCK_EX)
+        assert "dpkg or apt holds this lock" in kpac(tree, "--in-place", status=3).stderr
+        assert contents(tree)["app"] == program()
+    with lock.open("w") as apt:
+        fcntl.lockf(apt, fcntl.LOCK_EX)
+        kpac(tree, "-o", tmp_path.with_suffix(".out"), env={"DPKG_FRONTEND_LOCKED": "true"})
+    dpkg = ["dpkg", "--root", tree, "--force-not-root", "--log=/dev/null", "--configure", "-a"]
+    meanwhile(monkeypatch, lambda: said.append(subprocess.run(dpkg, capture_output=True).stderr))
+    kpac(tree, "--in-place")
+    assert b"lock" in said[0] and contents(tree)["app"] == hardened()
+    run_tool(*dpkg)
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\n", " \n"])
+@pytest.mark.parametrize("form", ["tree", "deb"])
+def test_odd_line_ends_hide_no_checksum(tmp_path, form, end):
+    def text(data):
+        return "".join(f"{md5(data)}  {name}{end}" for name in "ab").encode()
+
+    files = dict.fromkeys("ab", program())
+    if form == "tree":
+        kpac(make_tree(tmp_path, files | {LISTING: text(program())}), "--in-place")
+        assert contents(tmp_path)[LISTING] == text(hardened())
+    else:
+        deb = put(tmp_path / "a.deb", make_deb(files, scripts={"./md5sums": text(program())}))
+        kpac(deb, "--in-place")
+        control = read_tar(pipe("dpkg-deb --ctrl-tarfile /dev/stdin", deb.read_bytes()))
+        assert control["./md5sums"] == text(hardened())
 
 
 def test_dpkg_verifies_a_hardened_debian(tmp_path):

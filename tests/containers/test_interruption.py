@@ -15,15 +15,15 @@ from pathlib import Path
 
 import pytest
 
-from kpac_rewrite import atomic
-from kpac_rewrite.cli import main
-from kpac_rewrite.containers import lock, pool
+from kpac_rewrite.containers import pool
 from kpac_rewrite.containers.jobs import Job, Outcome, Settings
+from kpac_rewrite.outputs import atomic, lock
 from tests.cli.helpers import (
     COMMAND,
     contents,
     environment,
     hardened,
+    killed_at,
     kpac,
     make_tree,
     program,
@@ -34,23 +34,6 @@ from tests.containers.helpers import make_deb, make_tar, read_tar
 from tests.support.cases import mostly_full
 
 LINKS = ("a/one", "b/three", "b/two")
-STEPS = {"os.link", "os.rename", "os.remove", "os.chmod", "os.mkdir"}
-
-
-def killed_at(step, arguments):
-    """Run the command in a fork that gets SIGKILL before its `step`th change to the file system."""
-    if (child := os.fork()) == 0:
-        counter = itertools.count()
-        sys.addaudithook(
-            lambda event, _: (
-                event in STEPS and next(counter) == step and os.kill(os.getpid(), signal.SIGKILL)
-            )
-        )
-        try:
-            main([*map(str, arguments), "-q", "-j1"], standalone_mode=False)
-        finally:
-            os._exit(0)
-    return os.WIFSIGNALED(os.waitpid(child, 0)[1])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -77,11 +60,13 @@ def test_kill_at_every_step(tmp_path, in_place):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_kill_at_every_step_of_an_archive(tmp_path):
     original = make_tar({"app": program()})
+    kpac(archive := put(tmp_path / "root.tar", original), "--in-place")
+    whole = archive.read_bytes()
     for step in itertools.count():
         archive = put(tmp_path / "root.tar", original)
         if not killed_at(step, [archive, "--in-place"]):
             break
-        assert archive.read_bytes() == original
+        assert archive.read_bytes() in (original, whole)
         kpac(archive, "--in-place")
         assert os.listdir(tmp_path) == ["root.tar"]
         assert read_tar(archive.read_bytes()) == {"app": hardened()}

@@ -154,3 +154,19 @@ def test_wheel_with_a_wrong_record_or_a_signature(wheel, tmp_path):
     assert names(report(signed)) == {"b": "signed"}
     kpac(signed, "--in-place", "--ignore-rule=signed")
     assert read_zip(signed).keys() == files.keys()
+
+
+@pytest.mark.parametrize("end", [b"\r", b"\r\n", b" \n", b"\t\r\n"])
+def test_odd_line_ends_in_a_record_hide_no_hash(wheel, tmp_path, end):
+    files, record = read_zip(wheel), "sample-1.0.dist-info/RECORD"
+    files[record] = b"".join(line + end for line in files[record].splitlines())
+    kpac(put(tmp_path / "a", make_zip(files)), "--in-place")
+    rows = read_zip(tmp_path / "a")[record].splitlines()
+    assert b'"sample/a, b.so",sha256=%s,%d' % (record_hash(hardened()), len(hardened())) in rows
+    assert len(rows) == len(files[record].splitlines())
+
+
+def test_a_row_that_cannot_be_renewed_refuses_the_wheel(wheel, tmp_path):
+    files, record = read_zip(wheel), "sample-1.0.dist-info/RECORD"
+    files[record] = files[record].replace(b",%d" % len(program()), b",many")
+    assert "damaged row for sample/a, b.so" in refusal(put(tmp_path / "a", make_zip(files)))

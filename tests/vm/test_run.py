@@ -231,7 +231,7 @@ def test_a_lost_vm_exits_125_with_the_log(flags, log):
         (["--timeout", "nan"], 2, "not a number"),
         (["--root", "absent"], 2, "does not exist"),
         (["--kernel", __file__], 3, "not an arm64 kernel image"),
-        (["--stats", "absent/stats.json"], 3, "absent: no such directory"),
+        (["--stats", "absent/stats.json"], 3, "stats.json: its directory does not exist"),
     ],
 )
 def test_bad_options_are_refused_before_the_boot(flags, status, message):

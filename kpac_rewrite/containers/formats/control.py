@@ -12,17 +12,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from ...errors import KpacError, MalformedError
+from .. import dpkg
 from ..budget import Budget
 from ..container import Container, Member, Writing, mismatch, read_small
 from ..views import Bytes, Spool, View, digest
 from . import preinst, tar
 from .archive import Archive
-from .entry import normal_name
 
 FIELD = b"Kpac-Hardening"
 
 _LISTINGS = {"md5sums": "md5", "sha256sums": "sha256"}
-_LINE = re.compile(rb"(?m)^(\\?)([0-9a-fA-F]+)( [ *]?)(.+)$")
 _DPKG_ARCHITECTURES = re.compile(rb"all|(.*-)?arm64")
 
 
@@ -36,19 +35,20 @@ class ControlledPackage(Container):
         if "control" not in self._files:
             raise MalformedError("the package has no control file")
         self._fields = self._read("control")
-        self._listed = {
-            listing: {_listed_name(line): line[2] for line in _LINE.finditer(self._read(listing))}
-            for listing in _LISTINGS
-            if listing in self._files
-        }
         self.members, self.names = self._data.members, self._data.names
+        self._listed: dict[str, dict[str, list[dpkg.Line]]] = {}
+        for listing in filter(self._files.__contains__, _LISTINGS):
+            by_name = self._listed[listing] = {}
+            for line in dpkg.lines(listing, self._files[listing].contents):
+                name = line.path if line.path in self.names else line.path.rstrip()
+                by_name.setdefault(name, []).append(line)
         values = filter(None, map(self._value, (b"Package", b"Architecture")))
         self.package = b":".join(values).decode("utf-8", "replace")
 
     def check(self, member: Member) -> None:
         self._data.check(member)
-        for listing, digests in self._listed.items():
-            listed = {digests[name].decode().lower() for name in member.names if name in digests}
+        for listing in self._listed:
+            listed = {line.checksum for line in self._lines(listing, member)}
             if listed and listed != {digest(_LISTINGS[listing], member.contents)}:
                 raise mismatch(member.names[0], f"the package's {listing}")
 
@@ -58,7 +58,7 @@ class ControlledPackage(Container):
         with closing(Spool()) as control, closing(Spool()) as data:
             self._data.write(data, writing)
             for listing in self._listed:
-                self._files[listing].new = Bytes(self._renewed_listing(listing))
+                self._files[listing].new = self._renewed_listing(listing)
             architecture = self._value(b"Architecture")
             is_for_dpkg = self.kind == "deb" and _DPKG_ARCHITECTURES.fullmatch(architecture)
             fields = self._fields if is_for_dpkg else self._with_size(data.size)
@@ -111,17 +111,16 @@ class ControlledPackage(Container):
             size += sum(new - old for old, new in sizes)
         return b"%s%d%s" % (self._fields[: field.start(1)], size, self._fields[field.end(1) :])
 
-    def _renewed_listing(self, listing: str) -> bytes:
-        renewed: dict[str, str] = {}
+    def _lines(self, listing: str, member: Member) -> list[dpkg.Line]:
+        return [line for name in member.names for line in self._listed[listing].get(name, ())]
+
+    def _renewed_listing(self, listing: str) -> View:
+        checksums: dict[dpkg.Line, str] = {}
         for member in self.members:
             if member.new is not None:
-                renewed |= dict.fromkeys(member.names, digest(_LISTINGS[listing], member.new))
-
-        def renew(line: re.Match[bytes]) -> bytes:
-            new = renewed.get(_listed_name(line))
-            return line[1] + (new.encode("ascii") if new else line[2]) + line[3] + line[4]
-
-        return _LINE.sub(renew, self._read(listing))
+                new = digest(_LISTINGS[listing], member.new)
+                checksums |= dict.fromkeys(self._lines(listing, member), new)
+        return dpkg.renewed(listing, self._files[listing].contents, checksums)
 
 
 def _field(fields: bytes, name: bytes) -> re.Match[bytes] | None:
@@ -135,10 +134,3 @@ def _with_record(fields: bytes, hardening: str) -> bytes:
     if description := _field(fields, b"Description"):
         return fields[: description.start()] + record + b"\n" + fields[description.start() :]
     return fields.rstrip() + b"\n" + record + b"\n"
-
-
-def _listed_name(line: re.Match[bytes]) -> str:
-    name = line[4]
-    if line[1]:  # md5sum starts a line with a backslash when it has escaped the name.
-        name = re.sub(rb"\\(.)", lambda m: b"\n" if m[1] == b"n" else m[1], name)
-    return normal_name(name.decode("utf-8", "surrogateescape"))

@@ -28,7 +28,7 @@ _SUPERBLOCK = 1024
 _MAGIC = b"\x53\xef"
 # What the library renews whenever it writes: s_wtime, s_kbytes_written and s_wtime_hi.
 _HISTORY = slice(0x30, 0x34), slice(0x178, 0x180), slice(0x274, 0x275)
-_CHECKSUM = 0x3FC
+_STATE, _CHECKSUM = 0x3A, 0x3FC
 _COMPAT_EXT_ATTR = 0x8
 _INCOMPAT_RECOVER, _INCOMPAT_64BIT = 0x4, 0x80
 _RO_METADATA_CSUM, _RO_ORPHAN_PRESENT = 0x400, 0x10000
@@ -44,6 +44,8 @@ class _Superblock(NamedTuple):
     block_size: int
     blocks: int
     free_blocks: int
+    is_clean: bool
+    """Linux clears this while it has one without a journal mounted for writing."""
     compat: int
     incompat: int
     ro_compat: int
@@ -61,7 +63,9 @@ class _Superblock(NamedTuple):
         if incompat & _INCOMPAT_64BIT:
             blocks_high, free_high = struct.unpack_from("<I4xI", raw, 0x150)
             blocks, free = blocks | blocks_high << 32, free | free_high << 32
-        return cls(1024 << log_size, blocks, free, compat, incompat, ro_compat)
+        return cls(
+            1024 << log_size, blocks, free, bool(raw[_STATE] & 1), compat, incompat, ro_compat
+        )
 
 
 class _File(View):
@@ -92,8 +96,12 @@ class Ext(Format):
         self._superblock, self._end = superblock, superblock.blocks * superblock.block_size
         if self._end > view.size:
             raise MalformedError(f"truncated: the file system takes {self._end:,} bytes")
-        if superblock.incompat & _INCOMPAT_RECOVER or superblock.ro_compat & _RO_ORPHAN_PRESENT:
-            raise MalformedError("the file system is mounted, or was not unmounted", _REPAIR)
+        is_open = (
+            superblock.incompat & _INCOMPAT_RECOVER or superblock.ro_compat & _RO_ORPHAN_PRESENT
+        )
+        if is_open or not superblock.is_clean:
+            cause = "the file system is mounted, or was not unmounted"
+            raise MalformedError(cause, f"unmount it, or {_REPAIR}")
         for flag, (feature, remedy) in _RO_UNSUPPORTED.items():
             if superblock.ro_compat & flag:
                 raise UnsupportedError(f"an ext4 file system with the feature {feature}", remedy)

@@ -2,23 +2,23 @@
 
 The data goes into an unnamed file (O_TMPFILE), which a kill or a full disk cannot leave behind.
 Linux cannot link over an existing name, so the finished file stands under `staging_name` for the
-moment before the rename. That name depends on the target alone, which lets a later run clear it up.
+moment before the rename, as the old file does after an `exchange`.
+That name depends on the target alone, which lets a later run clear it up.
 """
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import re
-import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 _STAGING = re.compile(r"\.kpac-[0-9a-f]{16}\.tmp")
-_STANDARD_STREAMS = {"stdout": 1, "stderr": 2}
-_MAX_SYMLINKS = 40
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def staging_name(path: str) -> str:
@@ -33,36 +33,19 @@ def is_staging_name(name: str) -> bool:
     return _STAGING.fullmatch(name) is not None
 
 
-def is_special(path: str) -> bool:
-    """Whether `path` is a device, a pipe or an open descriptor: written to and never replaced."""
-    if _own_descriptor(path) is not None:
-        return True
-    try:
-        mode = os.stat(path).st_mode
-    except OSError:
-        return False
-    return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
+def clear_leftover(path: str) -> None:
+    """Remove what a run left that was killed as it replaced `path`."""
+    _clear(staging_name(path))
 
 
 @contextmanager
-def replacing(
-    path: str | os.PathLike[str], mode: int = 0o666, *, follow: bool = True
+def staging(
+    path: str, mode: int, rename: Callable[[str, str], None], *, may_be_new: bool
 ) -> Iterator[BinaryIO]:
     """Give a file that becomes `path` if the block ends without an exception.
 
-    `mode` is subject to the umask; use `os.fchmod` for an exact one. With `follow`, the name is
-    treated as a shell would treat it: a symlink leads to its target, and /dev/null stays a device.
-    Without, whatever has the name is replaced. Failures are OSErrors.
+    `rename` takes it there from its staging name, unless it `may_be_new` and nothing is in the way.
     """
-    path = os.fspath(path)
-    if follow and is_special(path):
-        # Opening /dev/stdout anew would empty a file that is appended to, and fail on a socket.
-        descriptor = _own_descriptor(path)
-        with open(path if descriptor is None else os.dup(descriptor), "wb") as stream:
-            yield stream
-        return
-    if follow:
-        path = os.path.realpath(path)
     staged = staging_name(path)
     unnamed = _open_unnamed(os.path.dirname(path) or ".", mode)
     named = unnamed is None
@@ -72,14 +55,14 @@ def replacing(
             file.flush()
             if os.path.lexists(path):
                 os.fsync(file.fileno())  # A power cut must not take the old contents and the new.
-            if not named:
-                try:
+            if may_be_new and not named:
+                with suppress(FileExistsError):
                     _link(file.fileno(), path)
                     return
-                except FileExistsError:
-                    _link_staged(file.fileno(), staged)
-                    named = True
-            os.replace(staged, path)
+            if not named:
+                _link_staged(file.fileno(), staged)
+                named = True
+            rename(staged, path)
         except BaseException:
             if named:
                 with suppress(OSError):
@@ -87,28 +70,32 @@ def replacing(
             raise
 
 
-def _own_descriptor(path: str) -> int | None:
-    """The open descriptor that `path` stands for, as /dev/stdout stands for 1."""
-    for _ in range(_MAX_SYMLINKS):
-        directory, name = os.path.split(path)
-        directory = os.path.realpath(directory)
-        if re.fullmatch("[0-9]{1,9}", name) and directory == os.path.realpath("/dev/fd"):
-            return int(name)
-        if directory == "/dev" and name in _STANDARD_STREAMS:
-            return _STANDARD_STREAMS[name]
-        if not os.path.islink(path):
-            break
-        path = os.path.join(directory, os.readlink(path))
-    return None
+def exchange(one: str, other: str) -> bool:
+    """Swap two names in one step. Return False where that cannot be done, as on NFS."""
+    import ctypes
+
+    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if renameat2 is None or _is_under_pseudo():  # pseudo would lose track of both files.
+        return False
+    paths = os.fsencode(one), os.fsencode(other)
+    if renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        return False
+    raise OSError(code, os.strerror(code), other)
+
+
+def _is_under_pseudo() -> bool:
+    return "PSEUDO_PREFIX" in os.environ
 
 
 def _open_unnamed(directory: str, mode: int) -> int | None:
     if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
         return None
-    if "PSEUDO_PREFIX" in os.environ:
+    if _is_under_pseudo():
         return None  # Yocto's pseudo 1.9.0 aborts when a file with no name is given an attribute.
     try:
-        return os.open(directory, os.O_TMPFILE | os.O_WRONLY, mode)
+        return os.open(directory, os.O_TMPFILE | os.O_RDWR, mode)
     except OSError:
         return None  # NFS and others lack it. Any other cause shows again with a named file.
 
@@ -131,7 +118,7 @@ def _link_staged(descriptor: int, staged: str) -> None:
 def _open_named(staged: str, mode: int) -> int:
     while True:
         try:
-            descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            descriptor = os.open(staged, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
         except FileExistsError:
             _clear(staged)
             continue
