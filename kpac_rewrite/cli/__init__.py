@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -35,6 +35,11 @@ def _load(name: str) -> click.Command:
     return command
 
 
+def interrupted() -> NoReturn:
+    click.echo("kpac-rewrite: interrupted", err=True)
+    sys.exit(EXIT_INTERRUPTED)
+
+
 def _open_closed_streams() -> None:
     """Otherwise the next file to be opened would stand in for one, and be lost to a subprocess."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -54,7 +59,10 @@ class _Main(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in _COMMANDS + _OWN_OPTIONS:
             args = [_DEFAULT, *args]
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except KeyboardInterrupt:  # --help loads every command.
+            interrupted()
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -79,8 +87,7 @@ class _Main(click.Group):
             path = None
             message = f"cannot load a library ({error}); raise `ulimit -v`, or install it again"
         except KeyboardInterrupt:
-            click.echo("kpac-rewrite: interrupted", err=True)
-            ctx.exit(EXIT_INTERRUPTED)
+            interrupted()
         lines = (inert(line.expandtabs()) for line in message.split("\n"))
         where = "" if path is None else f"{printable(path)}: "
         click.echo(f"kpac-rewrite: error: {where}" + "\n".join(lines), err=True)

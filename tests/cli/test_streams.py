@@ -3,11 +3,23 @@
 import json
 import socket
 import subprocess
+import sys
 
 import pytest
 
-from tests.cli.helpers import COMMAND, environment, hardened, program, put, sh
+from tests.cli.helpers import (
+    COMMAND,
+    environment,
+    hardened,
+    make_tree,
+    program,
+    put,
+    report,
+    sh,
+    spawn,
+)
 from tests.containers.helpers import make_tar
+from tests.containers.images import MIB, make_ext, make_squashfs, read_ext
 from tests.support.cases import mostly_full
 
 
@@ -74,3 +86,33 @@ def test_every_report_takes_any_name_in_an_ascii_locale(tmp_path):
     sh(f"kpac root --in-place {reports}", tmp_path, status=3, env=ascii_only)
     sarif = (tmp_path / "r.sarif").read_text()
     assert "root/caf%C3%A9.tar" in sarif and "/%E6%97%A5" in sarif
+
+
+@pytest.mark.parametrize("closed", mostly_full(["<&-", ">&-", "2>&-", "<&- >&- 2>&-"], "<&-"))
+def test_images_open_with_a_standard_stream_closed(tmp_path, closed):
+    root = make_tree(tmp_path / "root", {"app": program()})
+    make_ext(tmp_path / "ext", root, MIB, kind="ext2")
+    make_squashfs(tmp_path / "squashfs", root)
+    sh(f"kpac ext --in-place {closed} && kpac squashfs --in-place {closed}", tmp_path)
+    assert read_ext(tmp_path / "ext", "app") == hardened()
+    assert report(tmp_path / "squashfs")["totals"]["files"]["hardened"] == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "line"),
+    [("dataclasses", "app --in-place"), ("numpy", "app --in-place"), ("decimal", "--help")],
+)
+def test_ctrl_c_during_start_up_gives_one_line(tmp_path, module, line):
+    put(tmp_path / "app", program())
+    script = f"""if True:
+        import runpy, signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def press(event, arguments):
+            if event == "import" and arguments[0] == {module!r}:
+                signal.raise_signal(signal.SIGINT)
+        sys.addaudithook(press)
+        runpy.run_module("kpac_rewrite", run_name="__main__")
+    """
+    done = spawn(*line.split(), command=[sys.executable, "-c", script], cwd=tmp_path, status=130)
+    assert done.stderr == "kpac-rewrite: interrupted\n"
+    assert (tmp_path / "app").read_bytes() == program()
