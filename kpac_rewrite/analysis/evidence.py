@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..aarch64 import decoder, opcodes
+from ..aarch64 import decoder
 from ..arrays import (
     Bools,
     Bytes,
@@ -36,16 +36,16 @@ from ..arrays import (
 )
 from ..coverage import Reason
 from ..elf.dynamic import DT_FINI, DT_INIT
-from ..elf.image import MAX_ADDRESS, PF_X, SHF_ALLOC, SHF_EXECINSTR
+from ..elf.image import MAX_ADDRESS, SHF_ALLOC, SHF_EXECINSTR
 from ..elf.symbols import STT_OBJECT
 from ..unwind.program import signing_changes
 from .binary import Binary
+from .extent import end_of_code
 from .graph import Graph
 from .paths import Paths
 from .regions import Regions
 from .sweep import BRANCHES, Sweep
 
-_FINI_SIZE = 16
 _EMITTED_AS_DATA = 8  # Bytes. OpenSSL spells single instructions with .long, under a $d.
 _LONGEST_ROW = 2  # Real sites side by side, as in "paciasp; xpaclri".
 
@@ -65,7 +65,7 @@ class Evidence:
     ) -> None:
         self._binary, self._sweep, self._regions = binary, sweep, regions
         self._graph, self._paths = graph, paths
-        self._end, self._end_is_certain = _end_of_code(binary, regions)
+        self._end, self._end_is_certain = end_of_code(binary, sweep)
         self._data = declared_data(binary)
 
         # A piece that begins in data ends with it.
@@ -219,25 +219,3 @@ def declared_data(binary: Binary) -> tuple[Ints, Ints]:
     first = joined(symbols.value[objects], first[long])
     end = joined((symbols.value + symbols.size)[objects], end[long])
     return code.position(first), code.position(end + 3)
-
-
-def _end_of_code(binary: Binary, regions: Regions) -> tuple[int, bool]:
-    """Where .rodata takes over in a segment that holds both, and whether that is certain."""
-    code, image = binary.code, binary.image
-    mixed = image.loads[0].p_flags & PF_X and len(code.starts) == 1
-    if not mixed or any(section.sh_flags & SHF_EXECINSTR for section in image.sections):
-        return len(code.words), True
-    called = regions.called[regions.called < len(code.words)]
-    functions = joined(code.position(binary.tables.end), called[code.at(called) == opcodes.PACIASP])
-    known = max(int(functions.max(initial=0)), (image.header.e_entry - code.base) // 4)
-    # Linkers that merge the two put .fini last, then .rodata.
-    fini = (binary.dynamic.tags.get(DT_FINI, 0) - code.base) // 4
-    if fini > 0 and known <= fini + _FINI_SIZE:
-        returns = np.flatnonzero(code.words[fini : fini + _FINI_SIZE] == opcodes.RET)
-        if len(returns):
-            return fini + int(returns[0]) + 1, True
-    for first, words in code.chunks():
-        junk = first + np.flatnonzero((decoder.flow(words) == decoder.INVALID) & (words != 0))
-        if known and np.any(junk >= known):
-            return int(junk[junk >= known][0]), False
-    return len(code.words), True

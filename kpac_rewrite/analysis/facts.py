@@ -31,6 +31,7 @@ from .binary import Binary
 from .detail import add_detail
 from .effects import Add, Effect, Followed, Transfer
 from .evidence import Evidence
+from .extent import without_stray_branches
 from .graph import Graph
 from .liveness import SP_DISCARDED, Liveness
 from .origins import Origins
@@ -111,7 +112,7 @@ class Facts(Outline):
 
 
 def outline(binary: Binary) -> Outline:
-    return _outline(binary, sweep(binary.code, Followed()))
+    return _outline(binary, without_stray_branches(binary, sweep(binary.code, Followed())))
 
 
 def _outline(binary: Binary, swept: Sweep) -> Outline:
@@ -129,14 +130,15 @@ def _outline(binary: Binary, swept: Sweep) -> Outline:
 def analyse(binary: Binary, adds_signing: bool = False, binds_syscalls: bool = False) -> Facts:
     code = binary.code
     with timed("decode"):
-        swept = sweep(code, Followed(), keeps_svc=binds_syscalls)
+        every_word = sweep(code, Followed(), keeps_svc=binds_syscalls)
+        swept = without_stray_branches(binary, every_word)
         declared = _outline(binary, swept)
         regions = declared.regions
         add_detail(code, swept, regions)
     with timed("graph"):
         call_sites = read_call_sites(binary.image, binary.tables)
         graph = Graph(binary, swept, regions, call_sites)
-        labels = _labels(binary, swept, regions, call_sites)
+        labels = _labels(binary, every_word, regions, call_sites)
         syscalls = None
         if binds_syscalls:
             origins = Origins(code, regions, swept, graph, _taken(binary, swept, call_sites))

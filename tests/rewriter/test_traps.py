@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kpac_rewrite import Form, Reason, harden, inspect
+from kpac_rewrite import Reason, harden, inspect
 from tests.rewriter import helpers
 from tests.rewriter.helpers import PROGRAMS, VARIANTS, outcomes, read_at
 from tests.rewriter.kinds import forget_sections
@@ -110,10 +110,7 @@ def test_libllvm_keeps_its_opcode_tables_without_sections(libllvm):
     output, coverage = harden(data)
     assert set(outcomes(coverage, where)) >= {"sign skipped data", "auth skipped data"}
     assert read_at(output, where) == read_at(data, where)
-    # Some of those constants look like branches into a function, which is then skipped.
-    assert coverage.protected > 180_000 and coverage.missed < 400
-    skipped = coverage.sites["reason"][coverage.sites["form"] == Form.SKIPPED]
-    assert set(skipped.tolist()) <= {Reason.DATA, Reason.FOREIGN_ADDRESS}
+    assert coverage.protected > 180_000 and coverage.missed == 0
 
 
 @pytest.mark.parametrize("sections", [True, False])
