@@ -18,7 +18,19 @@ import numpy as np
 
 from ..aarch64 import decoder
 from ..aarch64.decoder import X30, mask
-from ..arrays import Bools, Indices, Ints, distinct, ints, joined, look_up, marked
+from ..arrays import (
+    Bools,
+    Indices,
+    Ints,
+    distinct,
+    ints,
+    joined,
+    look_up,
+    marked,
+    member,
+    one_of,
+    where,
+)
 from . import state
 from .binary import Binary
 from .dataflow import Edges, Solver
@@ -39,6 +51,7 @@ class Entries:
         calls = graph.with_flow(decoder.CALL, decoder.CALL_REGISTER)
         calls = calls[liveness.after(calls, _UNFRAMED | CHECKED)]  # Or else at its landing pad.
         graph.runs_on[calls[liveness.before(calls + 1, _UNFRAMED | CHECKED)]] = False
+        graph.runs_on[_calls_into_unframed_code(graph, liveness)] = False
         graph.forget_pads(liveness.before(graph.pads, _UNFRAMED | CHECKED))
 
         branched_to = marked(size, graph.target)
@@ -65,6 +78,24 @@ class Entries:
         """Entries if nothing leads to them, as when a function begins with a loop."""
         self.orphans = heads[~unframed & alone & ~resumed], heads[~unframed & ~alone]
         """Where an undecoded jump may lead: first what no branch leads to, then the rest."""
+
+
+def _calls_into_unframed_code(graph: Graph, liveness: Liveness) -> Ints:
+    """The calls after which a branch lands that has the return address in x30.
+
+    The code there may only lead to a jump whose table is not read, and so seem to need nothing.
+    """
+    if not len(graph.undecoded):
+        return ints()
+    calls = graph.with_flow(decoder.CALL, decoder.CALL_REGISTER)
+    calls = calls[graph.runs_on[calls]]
+    edges = where(marked(len(graph), calls + 1), graph.target)
+    source, target = graph.source[edges], graph.target[edges]
+    forks = one_of(graph.steps.flow[source], (decoder.CONDITIONAL, decoder.TEST))
+    source, target = source[forks], target[forks]
+    target = ints(target[liveness.after(source, _UNFRAMED)])
+    regions = graph.region_start.searchsorted(graph.undecoded, "right")
+    return target[member(ints(regions), ints(graph.region_start.searchsorted(target, "right")))] - 1
 
 
 def forget_dead_addresses(graph: Graph, liveness: Liveness) -> None:
