@@ -89,7 +89,13 @@ class Graph:
         first, end = (branches.searchsorted(noise.astype(np.int32) + step) for step in (0, 1))
         self.target[first[first < end]] = len(self) - 1
         self._cut: list[tuple[Indices, Indices]] = []
-        self._cut_overruns(binary, regions)
+        region = regions.at(pad[known])
+        in_cold_part = (region != regions.at(last[known] - 1)) & (
+            pad[known] > regions.start[region]
+        )
+        self._cut_overruns(
+            binary, regions, np.flatnonzero(in_cold_part) + len(self.target) - len(region)
+        )
 
     def __len__(self) -> int:
         return len(self.runs_on)
@@ -143,12 +149,13 @@ class Graph:
         words = words.astype(np.uint32)
         self.steps.effect[nodes] = self.effects.of(words, decoder.flow(words), 0)
 
-    def _cut_overruns(self, binary: Binary, regions: Regions) -> None:
+    def _cut_overruns(self, binary: Binary, regions: Regions, real: Ints) -> None:
         """Compilers end a path that cannot happen by running or branching off a function's end.
 
         Liveness must not follow such an edge back. The next function begins with its region, or
         else with a paciasp or bti c that nothing runs into. But a region may also go on with a
-        signed address, and then the edge is real.
+        signed address, and then the edge is real. So are the edges in `real`, to the landing pads
+        that Clang puts just after the beginning of a cold part.
         """
         steps, first = self.steps, self.region_start
         pac = np.append(self.pac, np.int32(len(self) - 1))
@@ -165,6 +172,7 @@ class Graph:
         source, target = self.source[edges], self.target[edges]
         span = Marks(len(self), borders)
         overruns = (source < target) & (span.below(source + 1) == span.below(target))
+        overruns &= ~member(real, ints(edges))
         self._cut_out(ends, edges[overruns])
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import varints
-from ..arrays import Ints, ints, joined
+from ..arrays import Ints, distinct, ints, joined
 from ..elf.image import Image
 from ..errors import KpacError, MalformedError
 from .encoding import FIXED_SIZES, DW_EH_PE_omit, DW_EH_PE_uleb128, Reader
@@ -33,10 +33,12 @@ def read_call_sites(image: Image, tables: Tables) -> CallSites:
     unreadable: list[int] = []
     budget = len(image.data)
     owners = np.flatnonzero(tables.lsda)
-    columns = (owners, tables.start[owners], tables.lsda[owners])
-    for fde, start, lsda in zip(*(column.tolist() for column in columns), strict=True):
+    lsdas = distinct(tables.lsda[owners], [1 << 62])
+    following = lsdas.take(lsdas.searchsorted(tables.lsda[owners], "right"), mode="clip")
+    columns = (owners, tables.start[owners], tables.lsda[owners], following)
+    for fde, start, lsda, limit in zip(*(column.tolist() for column in columns), strict=True):
         try:
-            pads, encoding, table = _read_header(image, lsda, start)
+            pads, encoding, table = _read_header(image, lsda, start, limit)
             budget -= len(table)
             if encoding == DW_EH_PE_uleb128:
                 numbers = len(table.translate(None, _CONTINUATION_BYTES))
@@ -58,14 +60,27 @@ def read_call_sites(image: Image, tables: Tables) -> CallSites:
     return CallSites(begin, end, pad, ints(unreadable))
 
 
-def _read_header(image: Image, lsda: int, start: int) -> tuple[int, int, bytes]:
+def _read_header(image: Image, lsda: int, start: int, limit: int) -> tuple[int, int, bytes]:
+    """`limit` is where the next LSDA begins."""
     reader = Reader(image.read_to_end(lsda, "an LSDA"), lsda)
     encoding = reader.byte()
     pads = start if encoding == DW_EH_PE_omit else reader.pointer(encoding)
     if reader.byte() != DW_EH_PE_omit:
         reader.uleb()  # The offset of the type table.
     encoding = reader.byte()
-    return pads, encoding, reader.take(reader.uleb())
+    size = reader.uleb()
+    room, table = limit - lsda - reader.at, reader.take(size)
+    if not 0 <= room < size:
+        return pads, encoding, table
+    # Clang gives each part of a split function an LSDA, and a size that takes in the later ones.
+    table = table[:room]
+    numbers = len(table.translate(None, _CONTINUATION_BYTES))
+    padding = (
+        numbers % 4
+        if encoding == DW_EH_PE_uleb128
+        else room % (3 * FIXED_SIZES.get(encoding, 0) + 1)
+    )
+    return pads, encoding, table[: room - padding]
 
 
 def _read_fixed(table: bytes, encoding: int, start: int, pads: int) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import struct
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ _OMIT = 0xFF
 _FORMATS = {0: "<q", 2: "<H", 3: "<I", 4: "<q", 10: "<h", 11: "<i", 12: "<q"}
 _FIXED = {form: struct.Struct(code) for form, code in _FORMATS.items()}
 _CIE_START = re.compile(rb"(?s)[^\0]\0{7}[\1\3]z[RLPSBG]{1,6}\0")
+_SHORTEST_CALL_SITE = 4  # Bytes. Less than that is padding.
 _RECORD = struct.Struct("<II")
 
 
@@ -117,21 +119,33 @@ class Frames:
             rows.append(table.at(address - start) if owner >= 0 else None)
         return rows
 
-    @cached_property
+    @property
     def landing_pads(self) -> Ints:
-        """From the call-site tables in GCC's format. Others are passed over."""
-        pads: list[int] = []
-        budget = len(self._binary.data)
+        return self.throws[1]
+
+    @cached_property
+    def throws(self) -> tuple[Ints, Ints]:
+        """For each landing pad, an address in the code whose calls lead there; and the pad's own.
+
+        From the call-site tables in GCC's format. Others are passed over.
+        """
+        pairs: list[tuple[int, int]] = []
+        budget, lsdas = len(self._binary.data), sorted({fde.lsda for fde in self.fdes})
+        following = dict(pairwise(lsdas))
         for fde in self.fdes:
             if fde.lsda and budget > 0:
                 try:
-                    found, size = _landing_pads(self._binary.rest(fde.lsda, "an LSDA"), fde, budget)
+                    data = self._binary.rest(fde.lsda, "an LSDA")
+                    room = following.get(fde.lsda, MAX_ADDRESS) - fde.lsda
+                    found, size = _landing_pads(data, room, fde, budget)
                 except (Damage, IndexError, struct.error):
                     budget -= len(self._binary.data) >> 4
                     continue
-                pads += (pad for pad in found if 0 < pad < MAX_ADDRESS)
+                is_split = data[0] != _OMIT
+                pairs += ((fde.start if is_split else p, p) for p in found if 0 < p < MAX_ADDRESS)
                 budget -= size
-        return ints(pads)
+        throwers, pads = ints(pairs).reshape(-1, 2).T
+        return throwers, pads
 
     def _read_header(self) -> int | None:
         for segment in self._binary.segments_of(PT_GNU_EH_FRAME)[:1]:
@@ -224,14 +238,15 @@ def _read_fde(data: memoryview, origin: int, cie: Cie) -> Fde:
     return Fde(start, start + size, origin, cie, lsda, program)
 
 
-def _landing_pads(data: memoryview, fde: Fde, budget: int) -> tuple[list[int], int]:
+def _landing_pads(data: memoryview, room: int, fde: Fde, budget: int) -> tuple[list[int], int]:
+    """The size that Clang gives for a part of a split function runs on into the next LSDA."""
     base, at = (fde.start, 1) if data[0] == _OMIT else _pointer(data, 1, data[0], fde.lsda)
     at = at + 1 if data[at] == _OMIT else uleb(data, at + 1)[1]
     encoding, (size, at) = data[at] & 15, uleb(data, at + 1)
     if size > budget:
         raise IndexError
-    pads, end = [], at + size
-    while at < end:
+    pads, end = [], min(at + size, room)
+    while at + _SHORTEST_CALL_SITE <= end:
         for _ in range(3):
             pad, at = uleb(data, at) if encoding == 1 else _pointer(data, at, encoding, 0)
         at = uleb(data, at)[1]

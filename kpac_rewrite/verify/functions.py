@@ -37,6 +37,11 @@ class Functions:
         opens = np.isin(text.at(declared), _OPENINGS)
         rows = frames.rows(declared[~opens])
         opens[~opens] = [not row or row[:2] == ENTRY[:2] for row in rows]
+        # Clang puts a split function's landing pads into its cold part, which may lack all rules.
+        throwers, pads = frames.throws
+        cold = frames.owner(pads)
+        cold = cold[(cold >= 0) & (cold != frames.owner(throwers))]
+        opens &= ~member(distinct(frames.starts[cold]), declared)
         self.entries = distinct(declared[opens], self.called, self._tail_callees(flow))
         """Where x30 holds a fresh return address. Cold parts with no FDE cannot be told apart."""
 
@@ -54,9 +59,11 @@ class Functions:
         ends = joined(branches, [0])[branches.searchsorted(self.called)]
         self.straight = self.called[text.at(ends) == asm.RET]
         """They cannot throw. LLVM's outliner calls such code even from a half-made frame."""
-        self.landing_pads = distinct(frames.landing_pads)
         if np.any(frames.owner(saves) < 0):
             self._add_undeclared(flow, saves)
+        landings = np.unique(np.column_stack([self.part(throwers), pads]), axis=0)
+        self.throwing_parts, self.landing_pads = landings.T.copy()
+        """Each pad, beside the part whose calls lead to it. These are in the order of the parts."""
 
     def _add_undeclared(self, flow: Flow, saves: Ints) -> None:
         """Without paciasp or an FDE, a function that nothing calls by name shows only by needing
@@ -79,7 +86,8 @@ class Functions:
         starts = starts[text.holds(starts) & self.is_among_code(starts)]
         # One that only branches may be a linker's veneer, and lead into the middle of a function.
         is_veneer = asm.is_b(flow.words[flow.at.searchsorted(starts)])
-        self.entries = distinct(self.entries, starts[~member(targets, starts) & ~is_veneer])
+        found = starts[~member(targets, starts) & ~is_veneer]
+        self.entries = distinct(self.entries, found[~self._are_constants(found)])
 
         # What follows a function with a switch is its own, up to the next function with one.
         bounds = distinct(self.parts, starts)
@@ -91,6 +99,20 @@ class Functions:
         heads = distinct(self.heads, self._after_padding(dead_ends, distinct(target)))
         is_case = ~is_direct[flow.at.searchsorted(heads)] & (needs.before(heads) == 0)
         self.heads = heads[is_case | (self._frames.owner(heads) >= 0)]
+
+    def _are_constants(self, starts: Ints) -> Bools:
+        """They run straight into an undefined word, or branch into the middle of an FDE."""
+        found, rows = np.zeros(len(starts), bool), np.arange(len(starts))
+        for distance in range(0, _SURROUNDINGS, 4):
+            at = starts[rows] + distance
+            words = self._text.at(at)
+            values = distinct(words)
+            undefined = values[[not asm.decode(word).mnemonic for word in values.tolist()]]
+            target = asm.targets(words, at)
+            strays = (self._frames.owner(target) >= 0) & ~member(self._frames.starts, target)
+            found[rows] = member(undefined, ints(words)) | (asm.is_conditional(words) & strays)
+            rows = rows[~found[rows] & ~asm.never_runs_on(words) & ~member(self.limits, at + 4)]
+        return found
 
     def part(self, addresses: Ints) -> Ints:
         return self.parts.searchsorted(addresses, "right") - 1

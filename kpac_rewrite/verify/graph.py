@@ -141,9 +141,14 @@ class Graph:
         """The nodes that a target below NOWHERE stands for."""
         part, is_call = divmod(NOWHERE - 1 - target, 2)
         functions = self._functions
-        places = functions.landing_pads if is_call else functions.heads
-        bounds = places.searchsorted(joined(functions.parts[part : part + 2], [1 << 62]))
-        nodes: list[int] = self.nodes(places[bounds[0] : bounds[1]]).tolist()
+        if is_call:
+            first, end = functions.throwing_parts.searchsorted((part, part + 1))
+            places = functions.landing_pads[first:end]
+        else:
+            bounds = joined(functions.parts[part : part + 2], [1 << 62])
+            first, end = functions.heads.searchsorted(bounds[:2])
+            places = functions.heads[first:end]
+        nodes: list[int] = self.nodes(places).tolist()
         return nodes
 
     def _keep_x30_in_a_result(self, words: Words) -> list[int]:
@@ -225,11 +230,11 @@ class Graph:
         in_plt &= words[jumps] >> 5 & 31 == 17
         calls = np.flatnonzero(is_call)
         callees = np.where(asm.is_bl(words[calls]), asm.targets(words[calls], at[calls]), NOWHERE)
-        for code, nodes, places in (
-            (0, jumps[~in_plt], functions.heads),
-            (1, calls[~member(functions.straight, callees)], functions.landing_pads),
+        for code, nodes, parts in (
+            (0, jumps[~in_plt], functions.part(functions.heads)),
+            (1, calls[~member(functions.straight, callees)], functions.throwing_parts),
         ):
             part = functions.part(at[nodes])
-            has_places = member(distinct(functions.part(places)), part)
+            has_places = member(parts, part)
             target[nodes[has_places]] = NOWHERE - 1 - (2 * part[has_places] + code)
         return target

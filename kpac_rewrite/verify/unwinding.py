@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Ints, distinct, member
+from ..arrays import Ints, distinct, joined, member
 from ..coverage import Form
 from . import cfi
 from .cfi import CFA, ENTRY, SP, UNDEFINED, X30, Program, Row, Rule, Table
@@ -74,7 +74,8 @@ def check_functions(
 
     # A cold part runs in its function's frame, though it may have no site of its own.
     owners, jumps = distinct(list(patched)), flow.jumps
-    source, target = flow.at[jumps], flow.target[jumps]
+    throwers, pads = frames.throws
+    source, target = joined(flow.at[jumps], throwers), joined(flow.target[jumps], pads)
     leaves = member(owners, frames.owner(source)) & ~member(owners, frames.owner(target))
     source, target = source[leaves], target[leaves]
     targets = distinct(target)
@@ -82,7 +83,7 @@ def check_functions(
         if row and (row.x30.saved or isinstance(row.x30.base, bytes)) and not row.masked:
             # After a tail call the frame is gone, whatever LuaJIT's one FDE for its VM says.
             origins = frames.rows(source[target == address])
-            if any(origin and origin.x30.saved for origin in origins):
+            if address in pads or any(origin and origin.x30.saved for origin in origins):
                 problems.add(address, "a patched function goes on here, where x30 is not masked")
 
 

@@ -4,7 +4,8 @@ Paths that differ in SP or in the return address stay apart where they meet, so 
 of them is seen as a fault and not as a doubt. Other facts are kept only if all paths agree.
 
 Jump tables and call-site tables are not decoded. An indirect jump is guessed to lead to all the
-code of its function that no direct path reaches, and a call to all such landing pads.
+code of its function that no direct path reaches, and a call to all such landing pads of its FDE,
+which may lie in a cold part.
 """
 
 from __future__ import annotations
