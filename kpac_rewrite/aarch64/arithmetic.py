@@ -63,3 +63,10 @@ def is_select(words: Words) -> Bools:
     """csel, in 64 bits."""
     found: Bools = words & 0xFFE00C00 == 0x9A800000
     return found
+
+
+def is_move_to_vector(words: Words) -> Bools:
+    """fmov, ins and dup, of all 64 bits of the register in Rn."""
+    found: Bools = (words & 0xFF36FC00 == 0x9E260000) & (words & 1 << 16 != 0)
+    found |= words & 0xFFEFEC00 == 0x4E080C00
+    return found

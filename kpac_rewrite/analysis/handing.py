@@ -20,9 +20,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..aarch64 import decoder, opcodes
-from ..aarch64.arithmetic import ZERO, is_select, sums
+from ..aarch64.arithmetic import ZERO, is_move_to_vector, is_select, sums
 from ..aarch64.decoder import FP, SP
-from ..aarch64.memory import access, loads_from
+from ..aarch64.memory import access, is_load_or_store, loads_from
 from ..arrays import (
     Bools,
     Ints,
@@ -103,11 +103,11 @@ class Handing:
         return self._group[self._regions.at(positions)]
 
     def _made(self, at: Ints, saves: Ints) -> _Pointers:
-        """By a sum with SP or x29. x29 is one itself, and is taken up where it is stored."""
+        """By a sum with SP or x29. x29 is one itself, and is taken up where it is passed on."""
         heights, words, state = self._heights, self._code.at(at), self._paths.states_at(at)
-        added, stored = sums(words), _stores(words, FP)
+        added, of_fp = sums(words), _stores(words, FP) | _selects(words, FP) | _to_vector(words, FP)
         is_sum = added.valid & (added.right == ZERO) & (added.keep == -1) & (added.target < FP)
-        height = heights.of(np.where(stored, FP, added.left), state) + added.constant * is_sum
+        height = heights.of(np.where(of_fp, FP, added.left), state) + added.constant * is_sum
 
         # The save may be scheduled after the sum.
         slot, later = heights.slot[state], np.append(saves, UNKNOWN)[saves.searchsorted(at)]
@@ -117,12 +117,12 @@ class Handing:
         return _Pointers(
             origin=at,
             position=at + is_sum,
-            register=np.where(stored, FP, added.target),
+            register=np.where(of_fp, FP, added.target),
             height=height,
             slot=slot,
             at_saved=no,
             in_callee=no,
-        ).only((is_sum | stored) & (slot < 0) & (height <= slot))
+        ).only((is_sum | of_fp) & (slot < 0) & (height <= slot))
 
     def _are_halves(self, pointers: _Pointers) -> Bools:
         """Just made by the first of the two additions that a large offset takes."""
@@ -187,6 +187,7 @@ class Handing:
         spills = stores & one_of(words >> 5 & 31, (SP, FP))
         spills[spills] = self._keep_sp(pointers.origin[spills])
         found: Bools = (passes & (register <= _LAST_ARGUMENT)) | (stores & ~spills)
+        found |= _to_vector(words, register)  # Where it is not followed.
         return found
 
     def _has_slot(self, positions: Ints) -> Bools:
@@ -214,14 +215,11 @@ class Handing:
         """
         added, register = sums(words), pointers.register
         is_sum = added.valid & (added.left == register) & (added.right == ZERO) & (added.keep == -1)
-        selects = is_select(words) & (
-            (words >> 5 & 31 == register) | (words >> 16 & 31 == register)
-        )
         copies = pointers._replace(
             position=pointers.position + 1,
             register=added.target,
             height=pointers.height + added.constant * is_sum,
-        ).only((is_sum | selects) & (added.target < FP))
+        ).only((is_sum | _selects(words, register)) & (added.target < FP))
         at_saved = (copies.at_saved | self._are_halves(copies)) & self._point_at_saved(copies)
         return copies._replace(at_saved=at_saved)
 
@@ -254,11 +252,24 @@ class Handing:
 
 
 def may_make_a_pointer(words: Words) -> Bools:
-    """At least each sum of SP or x29 and a constant, and each store of x29."""
-    found: Bools = (words & 0xBF8003A0 == 0x910003A0) | (
-        words & ~np.uint32(31) == opcodes.COPY_OF_FP
+    """At least each sum of SP and a constant, and all that may put x29 elsewhere."""
+    found: Bools = words & 0xBF8003E0 == 0x910003E0
+    in_memory = is_load_or_store(words)
+    found |= ~in_memory & (words >> 5 & 31 == FP) & (words >> 26 & 7 != 0b101)  # Not a branch.
+    found |= (words & ~np.uint32(31) == opcodes.COPY_OF_FP) | _selects(words, FP)
+    found |= in_memory & (words & 1 << 22 == 0) & ((words & 31 == FP) | (words >> 10 & 31 == FP))
+    return found
+
+
+def _selects(words: Words, register: Ints | int) -> Bools:
+    found: Bools = is_select(words) & (
+        (words >> 5 & 31 == register) | (words >> 16 & 31 == register)
     )
-    found |= (words & 0x0E400000 == 0x08000000) & ((words & 31 == FP) | (words >> 10 & 31 == FP))
+    return found
+
+
+def _to_vector(words: Words, register: Ints | int) -> Bools:
+    found: Bools = is_move_to_vector(words) & (words >> 5 & 31 == register)
     return found
 
 

@@ -22,6 +22,9 @@ UNSEEN = (
     "shared_frame_passes_it_in_a_variable",
     "shared_frame_passes_it_later",
     "shared_frame_passes_it_from_afar",
+    "shared_frame_passes_it_in_a_vector",
+    "shared_frame_passes_it_in_a_lane",
+    "shared_frame_selects_it",
     "shared_frame_points_before_it_saves",
     "slot_reader_has_a_callee_read_past_a_variable",
 )

@@ -96,3 +96,16 @@ def test_constants_in_a_segment_of_code_lead_nowhere(tmp_path, section, branch, 
     )
     protected, missed = protected_and_missed(sectionless_copy(path), add_signing=not signs)
     assert protected >= 2 and missed == 0
+
+
+def test_a_pointer_into_the_frame_that_counts_down(tmp_path):
+    """Capstone prints the negative post-index without its sign."""
+    path = assemble(
+        tmp_path,
+        f"""
+        .global f; .type f, %function; f: .cfi_startproc
+        {FRAME}; add x2, sp, #16; strb w0, [x2], #-24; blr x1; {RELOAD}; ret; .cfi_endproc
+        """,
+        *LIBRARY,
+    )
+    assert protected_and_missed(path, add_signing=True) == (2, 0)

@@ -82,6 +82,10 @@ FRAME(shared_frame_passes_all_arguments, 80, 64, ARGUMENTS, mov x0, sp; ask 72)
 FRAME(shared_frame_passes_it_in_a_variable, 32, 16, , str x29, [sp]; mov x0, sp; bl is_next_record_plain)
 FRAME(shared_frame_passes_it_later, 32, 0, ALL(str x19, [sp, #16]), mov x19, sp; bl one;
 	cbnz w0, 1f; brk #0; 1: csel x0, x19, x19, eq; ask 8; ldr x19, [sp, #16])
+FRAME(shared_frame_passes_it_in_a_vector, 16, 0, , fmov d0, x29; fmov x0, d0; ask 8)
+FRAME(shared_frame_passes_it_in_a_lane, 16, 0, , mov x1, sp; mov v0.d[1], x1; mov x1, #0;
+	mov x0, v0.d[1]; ask 8)
+FRAME(shared_frame_selects_it, 16, 0, , csel x0, x29, x29, eq; ask 8)
 FRAME(shared_frame_points_before_it_saves, 16, 0, ALL(mov x0, sp), ask 8)
 FRAME(slot_reader_has_a_callee_read_past_a_variable, 32, 16, ALL(stp x0, x1, [sp]), mov x0, sp; bl is_plain_at_24)
 
