@@ -291,6 +291,8 @@ class FileResult:
     scope: Scope | None = None
     already_hardened: bool = False
     counts: Counts | None = None
+    exposed: Counts | None = None
+    """Of a file that is left alone since it checks itself: all that it has, as missed."""
     skipped: tuple[Skipped, ...] = ()
     notices: tuple[Notice, ...] = ()
     matched_globs: frozenset[str] = frozenset()
@@ -342,6 +344,8 @@ class Results:
         self.statuses[result.status] += 1
         self.unopened += result.unopened
         self.matched_globs |= result.matched_globs
+        if result.exposed:
+            self.totals += result.exposed
         if result.counts:
             self.totals += result.counts
             if result.status == Status.PLANNED:

@@ -96,7 +96,9 @@ def _unexamined(file: FileResult) -> Finding:
         remedy = own if "exclude" in own else f"{own or _BEFORE_PACKING}, or --exclude it"
         return Finding("unopened", Level.ERROR, cause, remedy)
     remedy = own or RULE_REMEDIES.get(file.rule, _BEFORE_PACKING)
-    return _finding(f"left_alone_{file.rule.replace('-', '_')}", cause, remedy)
+    exposed = file.exposed or Counts()
+    code = f"left_alone_{file.rule.replace('-', '_')}"
+    return _finding(code, cause, remedy, exposed.missed_functions, exposed.missed)
 
 
 def _examined(file: FileResult, counts: Counts) -> Iterator[Finding]:
