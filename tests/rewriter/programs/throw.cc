@@ -3,6 +3,8 @@
 #include <cstdio>
 #include <stdexcept>
 
+#include "../../support/attacker.h"
+
 #ifdef BSS
 char big[BSS];
 #endif
@@ -26,7 +28,7 @@ static void (*volatile stray_write)(long *) = [](long *frame) { frame[1] += 4; }
 
 __attribute__((noinline)) static void corrupt()
 {
-	stray_write(static_cast<long *>(__builtin_frame_address(0)));
+	stray_write(attacked_record());
 	Announce announce{-1};
 	std::fflush(stdout);
 }

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../../support/attacker.h"
+
 #define KEEP __attribute__((noinline))
 
 #ifdef BSS
@@ -95,7 +97,7 @@ static void (*volatile stray_write)(long *) = bump;
 KEEP static void corrupt(void)
 {
 	fibonacci(3);
-	stray_write(__builtin_frame_address(0));
+	stray_write(attacked_record());
 	fibonacci(per_thread);
 	per_thread++;
 }

@@ -1,10 +1,12 @@
 /* Overwrites the return address of the function that the argument names. */
 #include <string.h>
 
+#include "../../support/attacker.h"
+
 #define VICTIM(name) \
 	__attribute__((noipa)) int name(void) \
 	{ \
-		overwrite(__builtin_frame_address(0)); \
+		overwrite(attacked_record()); \
 		return 0; \
 	}
 

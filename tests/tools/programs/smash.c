@@ -1,4 +1,6 @@
 /* Overwrites a return address in a function that returns or, with an argument, calls on. */
+#include "../../support/attacker.h"
+
 #define FRAME __attribute__((noipa))
 
 FRAME static void overwrite(long *frame)
@@ -13,13 +15,13 @@ FRAME static int next(void)
 
 FRAME static int returns(void)
 {
-	overwrite(__builtin_frame_address(0));
+	overwrite(attacked_record());
 	return 0;
 }
 
 FRAME static int calls_on(void)
 {
-	overwrite(__builtin_frame_address(0));
+	overwrite(attacked_record());
 	return next();
 }
 
