@@ -68,7 +68,7 @@ def verify_all(
 ) -> Iterator[Outcome]:
     """One outcome for each ELF file of a file, tree or container, in a fixed order."""
     kind = detect(path)
-    if original is not None and detect(original) != kind:
+    if original is not None and not _may_be_made_from(kind, detect(original)):
         raise KpacError(f"not of the same kind as {path}", "name what that was made from", original)
     files = elf_files(path, rules, max_expanded)
     originals = None if original is None else elf_files(original, rules, max_expanded)
@@ -81,6 +81,11 @@ def verify_all(
         yield from _in_parallel(work, jobs)
     except BrokenProcessPool:
         raise KpacError("a worker was killed", "free some memory, or lower -j", path) from None
+
+
+def _may_be_made_from(kind: str, original: str) -> bool:
+    """An image may have been expanded on the way."""
+    return original == kind or (original == "compressed" and kind != ELF)
 
 
 def _in_parallel(work: Iterator[_Job | Outcome], jobs: int) -> Iterator[Outcome]:
