@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from ..arrays import Bools, Ints
+from ..arrays import Bools
 from ..elf.dynamic import Dynamic
 from ..elf.image import Image
 from ..elf.symbols import Symbols
 from ..unwind import program
 from ..unwind.tables import read_tables
 from .code import Code
-from .marks import Mark, find_marks
+from .marks import MarkFinder
 
 
 class Binary:
@@ -23,6 +23,7 @@ class Binary:
         self.dynamic = Dynamic(image)
         self.symbols = Symbols(image, self.dynamic)
         self.tables = read_tables(image)
+        self.marks = MarkFinder(image)
 
     @property
     def has_entry(self) -> bool:
@@ -32,10 +33,6 @@ class Binary:
     @property
     def is_program(self) -> bool:
         return self.has_entry and self.dynamic.is_program
-
-    @cached_property
-    def marks(self) -> dict[Mark, Ints]:
-        return find_marks(self.image)
 
     @cached_property
     def _traits(self) -> Bools:

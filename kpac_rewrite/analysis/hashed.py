@@ -31,7 +31,7 @@ _MOST_FUNCTIONS, _MOST_ADDRESSES = 8, 256
 def hashed(binary: Binary, regions: Regions) -> Bools:
     """The regions that a module hashes. All of them, if its ends cannot be found."""
     modules: list[range | None] = []
-    for address in binary.marks.get(Mark.BORINGSSL_FIPS, ints())[:_MOST_FUNCTIONS].tolist():
+    for address in binary.marks.addresses(Mark.BORINGSSL_FIPS).tolist():
         modules.append(_boringssl(binary, regions, address))
     if Mark.WOLFSSL_FIPS in binary.marks:
         first, last = map(binary.symbols.named, (b"wolfCrypt_FIPS_first", b"wolfCrypt_FIPS_last"))

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from enum import Enum
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from ..aarch64 import decoder
-from ..arrays import Bools, Ints, Words, ints, joined, member, parts
+from ..arrays import Bools, Ints, Words, ints, joined, member
 from ..elf.image import Image
 from .code import Code
 
 
 class Mark(Enum):
-    """Text or a table that is loaded, and so outlasts stripping. Each has at least seven bytes."""
+    """Text or a table that is loaded, and so outlasts stripping."""
 
     GO = b"\xff Go buildinf:"
     V8 = b"v8::Isolate::"
@@ -40,50 +42,33 @@ class Mark(Enum):
     """wolfCrypt_FIPS_ro_end. Its twin at the start has the bytes that begin a pcapng file."""
 
 
-_SPREAD, _SLOT_BITS = np.uint32(0x9E3779B1), 14
+_CHUNK = 1 << 18  # Bytes. A copy of so many stays in the CPU's cache, and only bytes have find().
+_MOST_PLACES = 16
 _ADD_DISTANCE = 64  # How many words after an adrp to look for its uses.
 
 
-def _slots(words: Words) -> Words:
-    found: Words = words * _SPREAD >> np.uint32(32 - _SLOT_BITS)
-    return found
+class MarkFinder:
+    """Each mark is looked for when it is first asked about."""
 
+    def __init__(self, image: Image) -> None:
+        self._image = image
+        self._found: dict[Mark, Ints] = {}
 
-# Wherever a mark lies, an aligned word begins at one of its first four bytes.
-_PIECES = [
-    (mark, shift, int.from_bytes(mark.value[shift : shift + 4], "little"))
-    for mark in Mark
-    for shift in range(4)
-]
-_KEYS = np.sort(ints([key for _, _, key in _PIECES]))
-_MAY_BE_KEY = np.zeros(1 << _SLOT_BITS, bool)
-_MAY_BE_KEY[_slots(_KEYS.astype(np.uint32))] = True
+    def __contains__(self, mark: Mark) -> bool:
+        return len(self.addresses(mark)) > 0
 
+    def addresses(self, mark: Mark) -> Ints:
+        if mark not in self._found:
+            self._found[mark] = ints(list(islice(self._search(mark.value), _MOST_PLACES)))
+        return self._found[mark]
 
-def find_marks(image: Image) -> dict[Mark, Ints]:
-    """The addresses of each mark that the file has. One pass over it serves them all."""
-    found: dict[Mark, Ints] = {}
-    for load in image.loads:
-        data = np.frombuffer(image.data[load.p_offset :][: load.p_filesz], np.uint8)
-        words = data[: len(data) & ~3].view("<u4")
-        at = joined(
-            *(
-                part.start + np.flatnonzero(_MAY_BE_KEY.take(_slots(words[part]), mode="wrap"))
-                for part in parts(len(words))
-            )
-        )
-        at = at[member(_KEYS, ints(words[at]))]
-        keys = words[at]
-        present = set(keys.tolist())
-        for mark, shift, key in _PIECES:
-            if key in present:
-                starts = 4 * at[keys == key] - shift
-                starts = starts[(starts >= 0) & (starts + len(mark.value) <= len(data))]
-                for index, byte in enumerate(mark.value):
-                    starts = starts[data[starts + index] == byte]
-                if len(starts):
-                    found[mark] = joined(found.get(mark, ()), load.p_vaddr + starts)
-    return found
+    def _search(self, wanted: bytes) -> Iterator[int]:
+        for load in self._image.loads:
+            data = self._image.data[load.p_offset :][: load.p_filesz]
+            for first in range(0, len(data), _CHUNK):
+                chunk, at = bytes(data[first : first + _CHUNK + len(wanted) - 1]), -1
+                while (at := chunk.find(wanted, at + 1)) >= 0:
+                    yield load.p_vaddr + first + at
 
 
 class References(NamedTuple):

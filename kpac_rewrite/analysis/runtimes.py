@@ -88,4 +88,5 @@ def profiled(binary: Binary, regions: Regions) -> Bools:
 
 
 def _defines(binary: Binary, marks: tuple[Mark, ...]) -> bool:
-    return any(mark in binary.marks and len(binary.symbols.named(mark.value)) for mark in marks)
+    names = (mark.value for mark in marks if mark.value in binary.dynamic.strings)
+    return any(len(binary.symbols.named(name)) for name in names)

@@ -75,7 +75,7 @@ def select(
         (Reason.EH_RETURN, regions.with_fde(binary.fdes_that_are("eh_return"))),
         (Reason.UNSUPPORTED_FORM, marked(len(regions), region[paired & (kind == Kind.OTHER)])),
         (Reason.UNPROVEN_CODE, marked(len(regions), region[paired & (sites.doubt != Reason.NONE)])),
-        (Reason.MANAGED_STACK, added & runtimes.managed(binary, regions)),
+        (Reason.MANAGED_STACK, added & runtimes.managed(binary, regions) if added.any() else added),
     ):
         verdict[groups.any(flags) & in_pairs] = reason
     keeps_file = runtimes.copies_itself(binary)
