@@ -1,4 +1,4 @@
-"""Follows the pointers that a function makes into its own frame, at or below its return address.
+"""Follows the pointers that a function makes to its frame: at or below the slot, or to the top.
 
 Code that is given one can read the slot, or pop the frame, and would meet a signature. But compiled
 code passes pointers to its local variables all the time. They differ in what they point at:
@@ -23,16 +23,7 @@ from ..aarch64 import decoder, opcodes
 from ..aarch64.arithmetic import ZERO, is_move_to_vector, is_select, sums
 from ..aarch64.decoder import FP, SP
 from ..aarch64.memory import access, is_load_or_store, loads_from
-from ..arrays import (
-    Bools,
-    Ints,
-    Words,
-    distinct,
-    ints,
-    joined,
-    member,
-    one_of,
-)
+from ..arrays import Bools, Ints, Words, distinct, ints, joined, member, one_of
 from .code import Code
 from .effects import Add, Effect
 from .graph import Graph
@@ -68,6 +59,7 @@ class _Pointers(NamedTuple):
     slot: Ints
     """The height of the return address."""
     at_saved: Bools
+    """It points at the slot or at a saved register, and not at a variable."""
     in_callee: Bools
 
     def only(self, chosen: Bools | Ints) -> _Pointers:
@@ -122,7 +114,7 @@ class Handing:
             slot=slot,
             at_saved=no,
             in_callee=no,
-        ).only((is_sum | of_fp) & (slot < 0) & (height <= slot))
+        ).only((is_sum | of_fp) & (slot < 0) & ((height <= slot) | (height == 0)))
 
     def _are_halves(self, pointers: _Pointers) -> Bools:
         """Just made by the first of the two additions that a large offset takes."""
@@ -180,18 +172,13 @@ class Handing:
         words = self._code.at(at)
         flows = decoder.flow(words)
         passes = one_of(flows, (decoder.CALL, decoder.CALL_REGISTER))
-        passes |= (
-            (flows == decoder.JUMP_REGISTER) & ~member(self._graph.decoded, at) & self._has_slot(at)
-        )
+        jumps = (flows == decoder.JUMP_REGISTER) & ~member(self._graph.decoded, at)
+        passes |= jumps & (self._heights.slot[self._paths.states_at(at)] < 0)
         stores = _stores(words, register)
         spills = stores & one_of(words >> 5 & 31, (SP, FP))
         spills[spills] = self._keep_sp(pointers.origin[spills])
         found: Bools = (passes & (register <= _LAST_ARGUMENT)) | (stores & ~spills)
         found |= _to_vector(words, register)  # Where it is not followed.
-        return found
-
-    def _has_slot(self, positions: Ints) -> Bools:
-        found: Bools = self._heights.slot[self._paths.states_at(positions)] < 0
         return found
 
     def _keep_sp(self, origins: Ints) -> Bools:
@@ -238,17 +225,19 @@ class Handing:
             position=at + decoder.displacement(words, flows), in_callee=pointers.in_callee | enters
         ).only(lasts & (enters | forks | if_set | (flows == decoder.JUMP)))
 
-        jumps = pointers.only(pointers.at_saved & (flows == decoder.JUMP_REGISTER))
-        switch, case = self._graph.cases
-        among = (
-            np.flatnonzero(member(distinct(jumps.position), switch)) if len(jumps[0]) else ints()
-        )
-        row, entry = np.nonzero(jumps.position[:, None] == switch[among])
         return [
             pointers._replace(position=at + 1).only(lasts & runs_on),
             branched.only(self._code.holds(branched.position)),
-            jumps.only(row)._replace(position=case[among[entry]]),
+            self._at_cases(pointers.only(pointers.at_saved & (flows == decoder.JUMP_REGISTER))),
         ]
+
+    def _at_cases(self, jumps: _Pointers) -> _Pointers:
+        if not len(jumps.position):
+            return jumps
+        switch, case = self._graph.cases
+        among = np.flatnonzero(member(distinct(jumps.position), switch))
+        row, entry = np.nonzero(jumps.position[:, None] == switch[among])
+        return jumps.only(row)._replace(position=case[among[entry]])
 
 
 def may_make_a_pointer(words: Words) -> Bools:
@@ -262,9 +251,8 @@ def may_make_a_pointer(words: Words) -> Bools:
 
 
 def _selects(words: Words, register: Ints | int) -> Bools:
-    found: Bools = is_select(words) & (
-        (words >> 5 & 31 == register) | (words >> 16 & 31 == register)
-    )
+    named = (words >> 5 & 31 == register) | (words >> 16 & 31 == register)
+    found: Bools = is_select(words) & named
     return found
 
 

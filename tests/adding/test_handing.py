@@ -27,6 +27,7 @@ UNSEEN = (
     "shared_frame_selects_it",
     "shared_frame_points_before_it_saves",
     "slot_reader_has_a_callee_read_past_a_variable",
+    "slot_reader_has_a_callee_read_from_the_top",
 )
 """`verify` follows a pointer less far than the rewriter, as docs/verify.md says."""
 

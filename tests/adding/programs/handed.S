@@ -55,6 +55,13 @@
 1:	ret
 	finish	is_plain_at_24
 
+	begin	is_plain_below
+	ldur	x0, [x0, #-8]
+	tst	x0, #0xffff << 48
+	cset	w0, eq
+	ret
+	finish	is_plain_below
+
 	begin	is_parked_record_plain
 	adrp	x0, parked
 	ldr	x0, [x0, #:lo12:parked]
@@ -88,6 +95,7 @@ FRAME(shared_frame_passes_it_in_a_lane, 16, 0, , mov x1, sp; mov v0.d[1], x1; mo
 FRAME(shared_frame_selects_it, 16, 0, , csel x0, x29, x29, eq; ask 8)
 FRAME(shared_frame_points_before_it_saves, 16, 0, ALL(mov x0, sp), ask 8)
 FRAME(slot_reader_has_a_callee_read_past_a_variable, 32, 16, ALL(stp x0, x1, [sp]), mov x0, sp; bl is_plain_at_24)
+FRAME(slot_reader_has_a_callee_read_from_the_top, 16, 0, , add x0, sp, #16; bl is_plain_below)
 
 	begin	shared_frame_passes_it_from_afar
 	push
