@@ -1,6 +1,7 @@
 """The command on files, trees and archives, and files that other tools have touched."""
 
 import ast
+import lzma
 import subprocess
 import tarfile
 from pathlib import Path
@@ -11,7 +12,7 @@ import kpac_rewrite
 import kpac_rewrite.verify
 from kpac_rewrite.options import Options
 from kpac_rewrite.verify import verify
-from tests.support.tools import CROSS_COMPILE, cross_compile, run_tool
+from tests.support.tools import CROSS_COMPILE, cross_compile, require, run_tool
 from tests.support.trees import KPAC_REWRITE
 from tests.verify.specimen import NOP, Specimen
 
@@ -145,3 +146,16 @@ def test_verify_imports_nothing_of_the_rewriter():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == 2:
                 assert (node.module or "").partition(".")[0] in allowed, path
+
+
+def test_an_expanded_image_is_held_against_its_compressed_original(trees, tmp_path):
+    require("mke2fs")
+    before, after = (tmp_path / f"{tree.name}.img" for tree in trees)
+    for tree, image in zip(trees, (before, after), strict=True):
+        run_tool("mke2fs", "-q", "-t", "ext4", "-d", tree, image, "4M")
+    packed = tmp_path / "before.img.xz"
+    packed.write_bytes(lzma.compress(before.read_bytes(), preset=0))
+    done = command(after, "--original", packed)
+    assert done.returncode == 0 and "3 files" in done.stderr
+    done = command(trees[1] / "bin/a", "--original", packed)
+    assert done.returncode == 3 and "not of the same kind" in done.stderr
