@@ -17,6 +17,7 @@ from ..containers.batch import process
 from ..containers.files import ELF_MAGIC, io_error
 from ..containers.jobs import Detail, Settings
 from ..containers.kinds import ELF, detect
+from ..containers.rules import Rules
 from ..containers.runner import Progress, Runner, available_cores, no_progress
 from ..names import printable
 from ..options import Options
@@ -58,10 +59,12 @@ def run(
         with _progress(kind) as progress:
             runner = Runner(resources.jobs or available_cores(), resources.scheduler, progress)
             whole = replace(settings, detail=detail, max_expanded=resources.max_expanded)
-            process(source, target, whole, runner, results)
+            matched = process(source, target, whole, runner, results)
         if not len(results):
             results.warnings.append("found no ELF files")
         results.warnings += _unmatched_globs(settings.options, results)
+        idle = list(_idle_rules(settings.rules, matched))
+        results.warnings += idle
         failures = judge(results)
         # Files first: they must not depend on whether anyone reads the standard output.
         for path, name in sorted(reports, key=lambda each: outputs.is_special(each[0])):
@@ -70,6 +73,9 @@ def run(
             _write_report(path, name, results.brief() if brief else results, failures)
         if tell:
             tell(results)
+        elif target is not None:  # Even -q must not hide that a file may have been hardened.
+            for text in idle:
+                say("warning", f"{printable(source)}: {text}")
         for line in reasons(results, Status.FAILED):
             say("error", line)
         for line in abridged((each.message for each in failures), len(failures)):
@@ -118,6 +124,13 @@ def _unmatched_globs(options: Options, results: Results) -> Iterator[str]:
                     f"{flag} {printable(glob)} matches no function; C++ names are matched as "
                     "mangled, and a stripped file needs --debug-dir"
                 )
+
+
+def _idle_rules(rules: Rules, matched: set[str]) -> Iterator[str]:
+    for flag, globs in (("--exclude", rules.exclude), ("--include", rules.include)):
+        for glob in dict.fromkeys(globs):
+            if glob not in matched:
+                yield f"{flag} {printable(glob)} matches nothing"
 
 
 def _plan(

@@ -11,7 +11,7 @@ from functools import partial
 from .. import outputs
 from ..errors import ClashError, KpacError
 from ..results import Results
-from . import kinds, single
+from . import globs, kinds, single
 from .files import io_error, naming, open_quietly
 from .jobs import Job, Settings, harden_elf, left_alone
 from .metadata import Metadata
@@ -24,17 +24,20 @@ Write = Callable[[Sink], object]
 
 def process(
     source: str, target: str | None, settings: Settings, runner: Runner, results: Results
-) -> None:
+) -> set[str]:
     """Fill `results`, whose kind says what `source` is, and write `target` unless it is None.
 
     A file inside the input that cannot be hardened becomes a result. If the input as a whole is
-    refused, or the output cannot be written, KpacError is raised.
+    refused, or the output cannot be written, KpacError is raised. Return the globs of the rules
+    that match something.
     """
     if results.kind == kinds.TREE:
         from .tree import harden_tree
 
         return harden_tree(source, target, settings, runner, results)
     path = os.path.realpath(source)
+    rules = globs.for_one_file(settings.rules, source, results.kind == kinds.ELF)
+    settings, matched = replace(settings, rules=rules), set(rules.matched)
     try:
         with ExitStack() as stack:
             if target is not None and not outputs.is_special(target):
@@ -50,10 +53,10 @@ def process(
                 write = _harden_elf(file, path, os.path.basename(source), settings, results)
             else:
                 write, plain = _harden_container(
-                    file, source, target, settings, runner, results, stack
+                    file, source, target, settings, runner, results, matched, stack
                 )
             if target is None:
-                return
+                return matched
             in_place = outputs.is_in_place(path, target)
             if write:
                 # What lies beside the input still describes that, unless it is replaced.
@@ -76,6 +79,7 @@ def process(
         if isinstance(error, KpacError) and error.path == path:
             error.path = None
         raise naming(error, source) from error
+    return matched
 
 
 def _copying(contents: View) -> Write:
@@ -106,6 +110,7 @@ def _harden_container(
     settings: Settings,
     runner: Runner,
     results: Results,
+    matched: set[str],
     stack: ExitStack,
 ) -> tuple[Write | None, Write | None]:
     """What writes it if it has changed, and what writes it expanded if the target wants that."""
@@ -126,7 +131,7 @@ def _harden_container(
     budget = Budget(file.contents.size, settings.max_expanded)
     container = open_container(verdict.format, file.contents, budget, stack)
     results.kind = container.kind
-    level = Level(settings, runner, budget, results, depth=1)
+    level = Level(settings, runner, budget, results, matched, depth=1)
     changed = harden_members(container, names, verdict, level, level, stack)
     is_late = settings.epoch is not None and container.has_time_after(settings.epoch)
     plain = None

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -92,8 +92,13 @@ class Writing:
 class Names:
     """The names in a container, and the directories above them."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], symlinks: Callable[[], Mapping[str, str]] = dict):
         self._sorted = sorted(names)
+        self.symlinks = symlinks
+        """Gives the target of each symlink among them."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sorted)
 
     def __contains__(self, name: str) -> bool:
         return self._first_from(name) == name or self.any_starts_with(f"{name}/")

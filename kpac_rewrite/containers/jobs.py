@@ -50,6 +50,8 @@ class Outcome:
     data: bytes | bytearray | memoryview | None = None
     """The new contents, or None if they stay as they are."""
     warnings: tuple[str, ...] = ()
+    matched: frozenset[str] = frozenset()
+    """The globs of --exclude and --include that match something in it."""
     fatal: ScratchError | None = None
     """Why the whole batch must stop."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+from collections import defaultdict
 
 from .budget import Budget
 from .formats.oci import DOCKER_MANIFEST, DOCKER_TAGS, INDEX, LAYOUT, Images
@@ -17,6 +18,7 @@ class Layouts:
         self._root, self._rules = root, rules
         self.files: dict[str, dict[str, Node]] = {}
         """For each layout's directory, its files by their names below that."""
+        self._symlinks: dict[str, list[str]] = defaultdict(list)
 
     def take(self, node: Node) -> bool:
         """Whether a node belongs to a layout. Each directory must come before its contents."""
@@ -26,6 +28,11 @@ class Layouts:
             if is_layout and not (node.names[0] and self._rules.excluded(node.names)):
                 self.files[node.names[0]] = {}
             return False
+        for name in node.names if self.files and stat.S_ISLNK(node.mode) else ():
+            parts = name.split("/")
+            for length in (1, 2, 3):
+                if (directory := "/".join(parts[:-length])) in self.files:
+                    self._symlinks[directory].append("/".join(parts[-length:]))
         taken = False
         for name in node.names if self.files and stat.S_ISREG(node.mode) else ():
             parts = name.split("/")
@@ -42,4 +49,4 @@ class Layouts:
             for name, node in self.files[directory].items()
         }
         budget = Budget(sum(file.size for file in files.values()), max_expanded)
-        return Images(files, budget), budget
+        return Images(files, budget, symlinks=self._symlinks[directory]), budget

@@ -22,7 +22,7 @@ from .files import explain, open_quietly
 from .jobs import Job, Outcome, Settings, failed, harden_elf, left_alone
 from .registry import MAX_DEPTH, open_container
 from .runner import Runner
-from .survey import Verdict, excuse, for_opening, holding, survey, too_deep
+from .survey import Verdict, excuse, for_opening, holding, rules_in, survey, too_deep
 from .views import Bytes, FileSink, OpenFile, Spool, View, copy
 
 _BY_BUILD_ID = re.compile(r"(?:.*/)?lib/debug/(\.build-id/[0-9a-f]{2}/[0-9a-f]{2,126}\.debug)")
@@ -41,6 +41,8 @@ class Level:
     runner: Runner
     budget: Budget
     results: Results
+    matched: set[str]
+    """Gathers the globs of --exclude and --include that match something."""
     containers: tuple[str, ...] = ()
     package: str = ""
     depth: int = 0
@@ -84,7 +86,9 @@ def harden_members(
     The container has these `names` at the `outer` level. Its members are reported at the `inner`.
     """
     rules = outer.settings.rules
-    found = survey(container, rules, outer.budget)
+    inner = replace(inner, settings=replace(inner.settings, rules=rules_in(container, rules)))
+    inner.matched.update(inner.settings.rules.matched)
+    found = survey(container, inner.settings.rules, outer.budget)
     why = None if inner.is_held else holding(container, names, verdict, found, rules)
     if why is None:
         return _harden_found(container, found, inner, stack)
@@ -186,10 +190,11 @@ def harden_in_worker(verdict: Verdict, job: Job) -> Outcome:
             view = Bytes(job.source)
         results = stack.enter_context(closing(Results("", "")))
         budget = Budget(view.size, job.settings.max_expanded)
-        level = Level(job.settings, Runner(), budget, results)
+        level = Level(job.settings, Runner(), budget, results, set())
         spool = stack.enter_context(closing(Spool()))
         new = harden_nested(Member(job.names, view), verdict, level, spool)
-        return Outcome(list(results), new.read_all() if new else None, tuple(results.warnings))
+        data = new.read_all() if new else None
+        return Outcome(list(results), data, tuple(results.warnings), frozenset(level.matched))
 
 
 def _harden_programs(

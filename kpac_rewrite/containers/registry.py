@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
-from ..errors import UnsupportedError
+from ..errors import MalformedError, UnsupportedError
 from .budget import Budget
 from .container import Container, Format, Probe
 from .files import ELF_MAGIC
@@ -45,9 +45,9 @@ FORMATS: tuple[type[Format], ...] = (
     Apk,
     Archive,
     Zip,
+    Disk,  # Partitioning leaves an earlier file system's superblock, but mkfs wipes a table.
     SquashFS,
     Ext,
-    Disk,
 )
 # These are tar or zip archives, told from any other by the names in them.
 REFINEMENTS: tuple[type[Container], ...] = (
@@ -94,8 +94,19 @@ def _recognise(found: Probe) -> type[Format] | Closed | None:
 
 
 def open_container(kind: type[Format], view: View, budget: Budget, stack: ExitStack) -> Container:
+    if kind is Disk:
+        kind = _under_empty_table(view, budget, stack) or kind
     general = kind(view, budget, stack)
     if isinstance(general, Archive | Zip) and (other := closed.by_names(general.names)):
         raise UnsupportedError(*other)
     refined = (each.refine(general, budget, stack) for each in REFINEMENTS)
     return next(filter(None, refined), general)
+
+
+def _under_empty_table(view: View, budget: Budget, stack: ExitStack) -> type[Format] | None:
+    """The file system that starts where a disk does, unless a partition shows it to be stale."""
+    bare = next((each for each in (SquashFS, Ext) if each.recognises(probe(view))), None)
+    with suppress(MalformedError):
+        if bare and any(recognise(probe(m.contents)) for m in Disk(view, budget, stack).members):
+            return None
+    return bare

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import fnmatch
+import functools
 import posixpath
 import re
 import struct
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
-from fnmatch import fnmatchcase
 
 from ..names import inert, printable
 from .files import ELF_MAGIC
-from .views import View
+from .views import CHUNK, View
 
 HEADER_SIZE = 64
 _TAIL_SIZE = 16384
@@ -32,8 +33,10 @@ _CHECKSUM_LISTS = (
 SIGNED_ATTRIBUTES = ("security.evm", "security.ima")
 """They hold a hash or a signature of the contents, so a file that changes loses them."""
 _COMPRESSED = re.compile(r"\.(gz|xz|zst|bz2|lz4)$")
-_DIGEST = re.compile(r"(?:^|/)[0-9a-f]{64}(?:\.tar(?:\.gz)?|/data|/layer\.tar)?$")
+_DIGEST = re.compile(r"(?:^|/)(?:[0-9a-f]{32}){2,4}(?:\.tar(?:\.gz)?|/data|/layer\.tar)?$")
 _OSTREE_OBJECT = re.compile(r"(?:^|/)objects/[0-9a-f]{2}/[0-9a-f]{62}\.file$")
+# A store's revision is a number. That of a snap which was installed with --dangerous starts with x.
+_STORE_SNAP = re.compile(r"(?:^|/)[a-z0-9-]++(?:_[a-z0-9]++)?_\d++\.snap$")
 _SOURCE = re.compile(r"\.((orig(-[\w-]++)?|debian)\.tar\.\w++|(no)?src\.rpm)$")
 _MODULE = re.compile(r".*\.ko(\.(gz|xz|zst))?", re.DOTALL)
 _KERNEL = re.compile(r"vmlinu[xz]([-.].*)?", re.DOTALL)
@@ -114,16 +117,25 @@ def is_candidate(name: str, head: bytes) -> bool:
     return head.startswith(ELF_MAGIC) or _is_kernel(name, head)
 
 
-def matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str, or_above: bool = True) -> bool:
     """Match a name, or a directory above it, against a glob.
 
     A pattern with a slash starts at the root. One without matches a name at any depth.
     """
+    expression = _compiled(pattern, or_above)
+    if "/" in pattern.rstrip("/"):
+        return expression.match(name) is not None
+    return any(map(expression.match, name.split("/")[0 if or_above else -1 :]))
+
+
+@functools.lru_cache(4096)
+def _compiled(pattern: str, or_above: bool) -> re.Pattern[str]:
     if "/" not in pattern.rstrip("/"):
-        return any(fnmatchcase(part, pattern.rstrip("/")) for part in name.split("/"))
+        return re.compile(fnmatch.translate(pattern.rstrip("/")))
     pattern = posixpath.normpath(pattern).lstrip("/")
-    patterns = (pattern, pattern.removeprefix("**/"))
-    return any(fnmatchcase(name, each + below) for each in patterns for below in ("", "/*"))
+    patterns = dict.fromkeys((pattern, pattern.removeprefix("**/")))
+    ends = ("", "/*") if or_above else ("",)
+    return re.compile("|".join(fnmatch.translate(each + end) for each in patterns for end in ends))
 
 
 @dataclass(frozen=True)
@@ -135,6 +147,16 @@ class Rules:
     """Globs of files to harden whatever `exclude` and the optional rules say."""
     ignore: frozenset[str] = frozenset()
     """Optional rules to switch off."""
+    meanings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The patterns that a glob stands for at one level. globs.py sets this and the next two."""
+    near: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For an --exclude that matches nothing, the patterns of the files that it nearly names."""
+    matched: frozenset[str] = frozenset()
+    """The globs that match something at this level, or at one around it."""
+
+    @property
+    def globs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.exclude, *self.include)))
 
     def judge_by_name(self, file: Candidate) -> LeftAlone | None:
         """The first rule that leaves an ELF file alone, of those that read only its head."""
@@ -143,19 +165,23 @@ class Rules:
             or self.excluded(file.names)
             or self._first(file.names, _by_name(file))
             or _unsupported(file.head)
+            or self._doubt(file.names)
         )
 
     def judge_by_contents(self, file: Candidate) -> LeftAlone | None:
-        """The first of the remaining rules. They read its end, and never all of it."""
+        """The first of the remaining rules. They read its ends, and seldom all of it."""
+        found = [*_by_exports(file.contents)]
         tail = file.contents.read(max(0, file.contents.size - _TAIL_SIZE), _TAIL_SIZE)
-        return self._first(file.names, _by_tail(tail)) or _without_code(file, tail)
+        return self._first(file.names, [*found, *_by_tail(tail)]) or _without_code(file, tail)
 
     def judge_container(self, file: Candidate) -> LeftAlone | None:
         """Why a container is not even opened. The user's wish and its place excuse it at a gate."""
         found = [why for name in file.names for why in _by_place(name, file.exists)]
         if any(_is_source(name, file.exists) for name in file.names):
             found.append(LeftAlone(Rule.SOURCE, "part of a source package"))
-        return self.excluded(file.names) or self._first(file.names, found)
+        return (
+            self.excluded(file.names) or self._first(file.names, found) or self._doubt(file.names)
+        )
 
     def hold(self, file: Candidate) -> LeftAlone | None:
         """Why a container must not change, going by what lies around it."""
@@ -171,7 +197,7 @@ class Rules:
 
     def excluded(self, names: Sequence[str]) -> LeftAlone | None:
         for glob in self.exclude:
-            if any(matches(name, glob) for name in names) and not self._includes(names):
+            if self._matches(names, glob) and not self._includes(names):
                 return LeftAlone(Rule.EXCLUDED, f"matches --exclude {printable(glob)}")
         return None
 
@@ -180,7 +206,23 @@ class Rules:
         return why.rule not in self.ignore and not self._includes(names)
 
     def _includes(self, names: Sequence[str]) -> bool:
-        return any(matches(name, glob) for name in names for glob in self.include)
+        return any(self._matches(names, glob) for glob in self.include)
+
+    def _matches(self, names: Sequence[str], glob: str) -> bool:
+        return any(
+            matches(name, each) for name in names for each in self.meanings.get(glob, [glob])
+        )
+
+    def _doubt(self, names: Sequence[str]) -> LeftAlone | None:
+        for glob, patterns in self.near.items():
+            for name in () if self._includes(names) else names:
+                if any(matches(name, each, or_above=False) for each in patterns):
+                    text = (
+                        f"--exclude {printable(glob)} matches nothing, and may mean this file; "
+                        f"name it as /{printable(name)} in --exclude or --include"
+                    )
+                    return LeftAlone(Rule.EXCLUDED, text, unopened=True)
+        return None
 
     def _first(self, names: Sequence[str], found: Iterable[LeftAlone]) -> LeftAlone | None:
         return next((each for each in found if self.applies(names, each)), None)
@@ -226,6 +268,11 @@ def _signatures(file: Candidate) -> Iterator[LeftAlone]:
     for name in file.names:
         for other in filter(file.exists, _beside(name, _SIGNATURES)):
             yield LeftAlone(Rule.SIGNED, f"signed by {printable(posixpath.basename(other))}")
+        is_asserted = name.endswith(".snap") and file.exists(f"{name[:-5]}.assert")
+        if is_asserted or _STORE_SNAP.search(name):
+            yield LeftAlone(
+                Rule.SIGNED, "a store's snap, whose checksum snapd holds a signature of"
+            )
     for attribute in _signed_attributes(file):
         yield LeftAlone(Rule.SIGNED, f"signed or measured in its {attribute} attribute")
 
@@ -294,6 +341,17 @@ def _by_name(file: Candidate) -> Iterator[LeftAlone]:
     yield from _signatures(file)
 
 
+def _by_exports(contents: View) -> Iterator[LeftAlone]:
+    """A provider of OpenSSL's exports little, so the name of its entry comes early."""
+    if b"\0OSSL_provider_init\0" in contents.read(0, _TAIL_SIZE):
+        self_test = b"Module_Integrity\0"
+        pieces = (
+            contents.read(at, CHUNK + len(self_test)) for at in range(0, contents.size, CHUNK)
+        )
+        if any(self_test in piece for piece in pieces):
+            yield LeftAlone(Rule.SELF_CHECKING, "OpenSSL's FIPS provider checks its own bytes")
+
+
 def _by_tail(tail: bytes) -> Iterator[LeftAlone]:
     if b"\0.note.fdo.integrity\0" in tail:
         yield LeftAlone(Rule.SELF_CHECKING, "checks itself against .note.fdo.integrity")
@@ -320,8 +378,6 @@ def _by_checksum(name: str, exists: Callable[[str], bool]) -> Iterator[LeftAlone
     if _OSTREE_OBJECT.search(name):
         text = "an OSTree object, named by its checksum; harden the tree before it is committed"
         yield LeftAlone(Rule.SELF_CHECKING, text)
-    if base == "fips.so":
-        yield LeftAlone(Rule.SELF_CHECKING, "OpenSSL's FIPS provider checks its own bytes")
     # A library that checks itself knows itself by its soname: libx.so.3 for libx.so.3.0.7.
     soname = re.sub(r"(\.so\.\d++)[.\d]++$", r"\1", base)
     checksums = [f"{base.removesuffix('.so')}.chk", f"{base}.chk"]

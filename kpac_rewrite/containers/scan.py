@@ -6,9 +6,11 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from .. import outputs
+from . import globs
 from .container import Member
 from .files import open_quietly
 from .metadata import xattr_names
@@ -66,6 +68,20 @@ def nodes(root: str, on_error: Callable[[str, OSError], None]) -> Iterator[Node]
         pending += reversed(below)
     for names, node in linked.values():
         yield replace(node, names=tuple(sorted(names)))
+
+
+def rules_in_tree(root: str, rules: Rules) -> Rules:
+    """The rules for a tree's files. Globs take a pass of their own, before anything is written."""
+    if not rules.globs:
+        return rules
+    names: list[str] = []
+    symlinks = {}
+    for node in nodes(root, lambda *_: None):  # The next pass reports any failure.
+        names += node.names
+        for name in node.names if stat.S_ISLNK(node.mode) else ():
+            with suppress(OSError):
+                symlinks[name] = os.readlink(os.path.join(root, name))
+    return globs.among(rules, names, symlinks, root=root)
 
 
 def examine(root: str, node: Node, rules: Rules) -> Verdict | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..errors import KpacError, MalformedError, UnsupportedError
 from ..names import printable
 from ..scratch import ScratchError
-from . import registry
+from . import globs, registry
 from .budget import Budget, LimitError
 from .container import Format, Listing, Member, MissingToolError, Role
 from .files import ELF_MAGIC
@@ -34,6 +34,15 @@ class Verdict:
     """Why a container is left alone if it proves to hold anything to harden."""
     consequences: tuple[str, ...] = ()
     """The warnings that are due if it changes."""
+
+
+def rules_in(container: Listing, rules: Rules) -> Rules:
+    """The rules for its members, given those for the level at which it lies."""
+    if not rules.globs:
+        return rules
+    names = {*container.names, *(name for member in container.members for name in member.names)}
+    symlinks = container.names.symlinks()
+    return globs.among(rules, names, symlinks, is_package=bool(container.package))
 
 
 def survey(container: Listing, rules: Rules, budget: Budget) -> list[tuple[Member, Verdict]]:

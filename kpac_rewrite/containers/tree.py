@@ -20,7 +20,7 @@ from .jobs import Job, Settings, failed, harden_elf, left_alone
 from .layouts import Layouts
 from .nested import Level, harden_in_worker, harden_members, harden_nested
 from .runner import Runner
-from .scan import Node, examine, nodes
+from .scan import Node, examine, nodes, rules_in_tree
 from .survey import Verdict
 from .tree_writer import TreeWriter
 from .views import Bytes, OpenFile, Spool, View
@@ -35,8 +35,11 @@ _INDEXES = {
 
 def harden_tree(
     source: str, target: str | None, settings: Settings, runner: Runner, results: Results
-) -> None:
-    """Harden `source` into `target`, which may be the same directory, or None to write nothing."""
+) -> set[str]:
+    """Harden `source` into `target`, which may be the same directory, or None to write nothing.
+
+    Return the globs of the rules that match something.
+    """
     root = os.path.realpath(source)
     debug = os.path.join(root, "usr/lib/debug")
     if os.path.isdir(debug) and os.path.realpath(debug) == debug:
@@ -50,8 +53,10 @@ def harden_tree(
             stack.enter_context(outputs.tree_lock(writer.make_root(), waiting))
             writer.recover()
             installed = Installed(root, target, writer, stack)
+        settings = replace(settings, rules=rules_in_tree(root, settings.rules))
+        tree = _Tree(root, writer, installed, settings, runner, results)
         try:
-            _Tree(root, writer, installed, settings, runner, results).harden()
+            tree.harden()
         except BaseException:
             with suppress(OSError, KpacError):  # The first failure is the one to tell.
                 if installed:
@@ -60,6 +65,7 @@ def harden_tree(
         if installed:
             installed.settle()
         writer.finish()
+    return tree.matched
 
 
 class _Tree:
@@ -74,6 +80,7 @@ class _Tree:
     ) -> None:
         self._root, self._writer, self._installed = root, writer, installed
         self._settings, self._runner, self._results = settings, runner, results
+        self.matched = set(settings.rules.matched)
         self._index: str | None = None
         self._consequences: set[str] = set()
         self._layouts = Layouts(root, settings.rules)
@@ -93,6 +100,7 @@ class _Tree:
         small = [node for node in wanted if node not in large]
         with closing(self._runner.map(small, lambda node: node.size, job_for)) as outcomes:
             for node, outcome in outcomes:
+                self.matched |= outcome.matched
                 new = None if outcome.data is None else Bytes(outcome.data)
                 if self._store(node, new, outcome.results):
                     self._changed(wanted[node], outcome.results, outcome.warnings)
@@ -137,7 +145,7 @@ class _Tree:
             return self._unreadable(node.names[0], error)
         with file, closing(Spool()) as spool, closing(Results("", "")) as results:
             budget = Budget(node.size, self._settings.max_expanded)
-            level = Level(self._settings, self._runner, budget, results)
+            level = Level(self._settings, self._runner, budget, results, self.matched)
             new = harden_nested(Member(node.names, OpenFile(file)), verdict, level, spool)
             if self._store(node, new, results):
                 self._changed(verdict, results, results.warnings)
@@ -167,7 +175,7 @@ class _Tree:
         images, budget = self._layouts.open(directory, self._settings.max_expanded)
         with ExitStack() as stack:
             results = stack.enter_context(closing(Results("", "")))
-            outer = Level(self._settings, self._runner, budget, results, depth=1)
+            outer = Level(self._settings, self._runner, budget, results, self.matched, depth=1)
             inner = replace(outer, containers=(directory,) if directory else ())
             changes = Changes()
             if harden_members(images, (directory or ".",), Verdict(), outer, inner, stack):

@@ -8,15 +8,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from ..errors import KpacError
-from . import kinds, single
+from . import globs, kinds, single
 from .budget import Budget
 from .container import Listing, Member
 from .files import explain, naming, open_quietly
 from .layouts import Layouts
 from .registry import MAX_DEPTH, open_container
 from .rules import LeftAlone, Rules
-from .scan import examine, nodes
-from .survey import Verdict, excuse, for_opening, holding, judge_input, survey, too_deep
+from .scan import examine, nodes, rules_in_tree
+from .survey import Verdict, excuse, for_opening, holding, judge_input, rules_in, survey, too_deep
 from .views import Bytes, NamedFile, OpenFile, View
 
 
@@ -53,8 +53,9 @@ def elf_files(
     rules = rules or Rules()
     kind, real = kinds.detect(path), os.path.realpath(path)
     if kind == kinds.TREE:
-        yield from _tree(real, rules, max_expanded)
+        yield from _tree(real, rules_in_tree(real, rules), max_expanded)
         return
+    rules = globs.for_one_file(rules, path, kind == kinds.ELF)
     try:
         with ExitStack() as stack:
             view = OpenFile(stack.enter_context(open_quietly(real)))
@@ -109,7 +110,8 @@ def _tree(root: str, rules: Rules, max_expanded: int | None) -> Iterator[ElfFile
 def _members(
     container: Listing, names: tuple[str, ...], verdict: Verdict, level: _Level
 ) -> Iterator[ElfFile]:
-    found = survey(container, level.rules, level.budget)
+    rules = rules_in(container, level.rules)
+    found = survey(container, rules, level.budget)
     held = level.held or holding(container, names, verdict, found, level.rules)
     for member, each in found:
         if each.format is None:
@@ -117,7 +119,9 @@ def _members(
             why = each.left_alone or (held if is_excluded else None)
             yield ElfFile(name, member.contents, why, held=held)
         else:
-            yield from _nested(member, each, replace(level, held=held), container.is_wrapper)
+            yield from _nested(
+                member, each, replace(level, rules=rules, held=held), container.is_wrapper
+            )
 
 
 def _nested(member: Member, verdict: Verdict, level: _Level, wrapped: bool) -> Iterator[ElfFile]:

@@ -5,6 +5,7 @@ import os
 import resource
 import tarfile
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 
@@ -53,7 +54,8 @@ def test_comparing_a_file_that_is_left_alone_takes_little_memory(tmp_path):
 
 def test_glob_reads_a_name_a_fixed_number_of_times(monkeypatch):
     read, name = [], "a/" * 5000 + "b"
-    monkeypatch.setattr(rules, "fnmatchcase", lambda text, glob: read.append(len(text)))
+    expression = SimpleNamespace(match=lambda text: read.append(len(text)))
+    monkeypatch.setattr(rules, "_compiled", lambda *_: expression)
     for glob in ("usr/lib", "*.so"):
         assert not rules.matches(name, glob)
     assert sum(read) <= 5 * len(name)

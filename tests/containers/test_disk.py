@@ -150,3 +150,21 @@ def test_image_in_a_directory_keeps_its_holes_and_its_block_map_is_named(parts, 
     assert "sd.wic.bmap no longer matches" in kpac(root, "--in-place").stderr
     assert names(report(root)) == {"sd.wic!partition1!app": "hardened"}
     assert (root / "sd.wic").stat().st_blocks * 512 < MIB
+
+
+def test_an_earlier_file_system_s_superblock_does_not_hide_the_partitions(parts, tmp_path):
+    image = tmp_path / "sd.img"
+    (offset,) = make_disk(image, "dos", [(parts / "ext", 2, LINUX)])
+    stale = make_ext(tmp_path / "stale", make_tree(tmp_path / "empty", {}), MIB, kind="ext2")
+    put(image, patched(image.read_bytes(), 512, stale.read_bytes()[512:]))
+    run_tool("e2fsck", "-fn", image)
+    kpac(image, "--in-place")
+    assert read_ext(image, "app", offset) == hardened()
+
+
+def test_a_table_of_empty_partitions_does_not_hide_the_file_system(parts, tmp_path):
+    make_disk(tmp_path / "table", "dos", [(None, 1, LINUX)])
+    table = (tmp_path / "table").read_bytes()[:512]
+    image = put(tmp_path / "sd.img", patched((parts / "ext").read_bytes(), 0, table))
+    kpac(image, "--in-place")
+    assert read_ext(image, "app") == hardened()

@@ -181,3 +181,20 @@ def test_blobs_outside_a_layout_keep_the_names_that_are_their_digests(layout, tm
     before = contents(tmp_path / "blobs")
     assert kpac(tmp_path / "blobs", "--in-place").stderr.count("named by a checksum") == 2
     assert contents(tmp_path / "blobs") == before
+
+
+@pytest.mark.parametrize("link", ["blobs", "blobs/sha256", "index.json"])
+@pytest.mark.parametrize("packed", [False, True], ids=["directory", "tar"])
+def test_a_layout_that_lies_behind_a_symlink_is_refused(layout, tmp_path, link, packed):
+    source = shutil.copytree(layout, tmp_path / "in")
+    (source / link).symlink_to((source / link).rename(tmp_path / "shared"))
+    if packed:
+        run_tool("tar", "-cf", source := tmp_path / "in.tar", "-C", tmp_path / "in", ".")
+    before = contents(tmp_path)
+    assert f"the image's {link} is a symlink" in kpac(source, "--in-place", status=3).stderr
+    assert contents(tmp_path) == before
+
+
+def test_a_layout_with_none_of_its_images_is_refused(layout, tmp_path):
+    source = shutil.copytree(layout, tmp_path / "in", ignore=shutil.ignore_patterns("sha256"))
+    assert "the image lacks blobs/sha256/" in kpac(source, "--in-place", status=3).stderr

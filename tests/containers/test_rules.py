@@ -20,14 +20,16 @@ from tests.cli.helpers import (
     report,
 )
 from tests.containers.helpers import make_tar, read_tar, shell
+from tests.containers.images import make_squashfs
 from tests.support.debian import debian_root
 from tests.support.tools import CROSS_COMPILE, require, run_tool
 
 
 def cases():
     """Each name with its contents and the rule that should apply."""
-    app = program()
+    app, provider = program(), program("-Wl,-rpath,OSSL_provider_init,-h,Module_Integrity")
     return {
+        "usr/lib/fips.so": (app, None),
         "usr/bin/app": (app, None),
         "opt/app/boot/launcher": (app, None),
         "usr/lib/app.debug": (app, None),
@@ -42,7 +44,7 @@ def cases():
         "boot/u-boot.elf": (app, "boot"),
         "usr/lib/firmware/r5.elf": (app, "firmware"),
         "usr/lib/debug/usr/bin/app": (app, "debug"),
-        "usr/lib/ossl-modules/fips.so": (app, "self-checking"),
+        "usr/lib/ossl-modules/renamed.so": (provider, "self-checking"),
         "usr/lib/libgnutls.so.30.1.2": (app, "self-checking"),
         "usr/lib/libsoftokn3.so": (app, "self-checking"),
         f"ostree/repo/objects/0a/{'1b' * 31}.file": (app, "self-checking"),
@@ -85,7 +87,13 @@ def test_user_overrides_rules_but_not_the_architecture(tmp_path):
     listed = by_path(report(root, *flags, "--ignore-rule=self-checking"))
     assert {name for name, each in listed.items() if each["status"] == "planned"} == {
         *(name for name, (_, rule) in cases().items() if rule == "self-checking"),
-        *("usr/bin/app", "usr/lib/app.debug", "opt/vendor/bin/tool", "boot/u-boot.elf"),
+        *(
+            "usr/bin/app",
+            "usr/lib/app.debug",
+            "usr/lib/fips.so",
+            "opt/vendor/bin/tool",
+            "boot/u-boot.elf",
+        ),
     }
 
 
@@ -110,9 +118,21 @@ def test_pyinstaller_bundle_does_not_pass_for_its_loader(tmp_path):
 
 def test_rule_on_one_hard_link_covers_them_all(tmp_path):
     root = make_tree(tmp_path / "root", {"a": program()})
-    os.link(root / "a", root / "fips.so")
+    os.link(root / "a", root / "vmlinux")
     kpac(root, "--in-place")
-    assert contents(root) == {"a": program(), "fips.so": program()}
+    assert contents(root) == {"a": program(), "vmlinux": program()}
+
+
+def test_a_store_s_snap_stays_as_it_was_signed(tmp_path):
+    snap = make_squashfs(tmp_path / "snap", make_tree(tmp_path / "files", {"app": program()}))
+    signed = ["var/lib/snapd/seed/snaps/core22_1720.snap", "snaps/app_key_7.snap", "a/b.snap"]
+    signed.append("var/lib/snapd/cache/" + "5a" * 48)
+    own = ["var/lib/snapd/snaps/app_x1.snap", "app_1.0_arm64.snap"]
+    files = dict.fromkeys(signed + own, snap.read_bytes()) | {"a/b.assert": b"type: snap-revision"}
+    root = make_tree(tmp_path / "root", files)
+    said = kpac(root, "--in-place", "--fail-under=1", status=1).stderr
+    assert "core22_1720.snap: a store's snap" in said
+    assert {name for name, data in contents(root).items() if data != files[name]} == set(own)
 
 
 def test_ima_attribute_in_an_archive(tmp_path):

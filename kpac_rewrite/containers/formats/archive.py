@@ -91,7 +91,7 @@ class Archive(Format):
             offset = self._parts[-1].end
         self._files = {self._member(file): file for file in self._group() if file.entries}
         self.members = list(self._files)
-        self.names = Names(entry.name for entry in self.entries)
+        self.names = Names((entry.name for entry in self.entries), self.symlinks)
         self.renamed: dict[str, str] = {}
         """Hexadecimal digests to replace, in a tar file's names and link targets."""
         self.dropped: set[str] = set()
@@ -107,6 +107,9 @@ class Archive(Format):
     def is_tar(self) -> bool:
         volumes = (volume for part in self._parts for volume in part.volumes)
         return all(isinstance(volume.dialect, tar.Tar) for volume in volumes)
+
+    def symlinks(self) -> dict[str, str]:
+        return {each.name: each.symlink_to for each in self.entries if each.symlink_to is not None}
 
     def by_name(self) -> dict[str, Member]:
         return {name: member for member in self.members for name in member.names}

@@ -18,6 +18,7 @@ from .entry import MAX_HEADER, Entry, normal_name
 
 _TRAILER = b"TRAILER!!!"
 _WITH_CHECKSUMS = b"070702"
+_PATH_MAX = 4096
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,17 @@ class Cpio:
             read_exactly(view, end - 1, 1)
             has_checksum = self.magic == _WITH_CHECKSUMS
             linked = self._get(header, "nlink") > 1
+            mode, target = self._get(header, "mode"), None
+            if stat.S_ISLNK(mode) and size <= _PATH_MAX:
+                target = view.read(data, size).rstrip(b"\0").decode("utf-8", "surrogateescape")
             yield Entry(
                 normal_name(name.decode("utf-8", "surrogateescape")),
                 start,
                 data,
                 end,
                 size,
-                regular=stat.S_ISREG(self._get(header, "mode")),
+                regular=stat.S_ISREG(mode),
+                symlink_to=target,
                 latest=self._get(header, "mtime"),
                 checksum=str(self._get(header, "check")) if has_checksum else None,
                 inode=(header[self.fields["dev"]], self._get(header, "ino")) if linked else None,

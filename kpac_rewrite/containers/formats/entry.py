@@ -29,7 +29,7 @@ class Entry:
     link_to: str | None = None
     """In tar, the earlier member that this is a hard link to."""
     symlink_to: str | None = None
-    """In tar, a symbolic link's target."""
+    """A symbolic link's target."""
     checksum: str | None = None
     """Of its contents, if the header has one."""
     inode: Hashable | None = None

@@ -153,6 +153,7 @@ class Ext(Format):
         self.members, names = [], []
         files: dict[int, Member] = {}
         links: dict[int, list[str]] = {}
+        symlinks: dict[str, int] = {}
         pending = [("", libext2fs.ROOT)]
         while pending:
             directory, parent = pending.pop()
@@ -165,6 +166,8 @@ class Ext(Format):
                     self.members.append(Member((name,), Bytes(b""), left_alone=why))
                 elif stat.S_ISDIR(inode.mode):
                     pending.append((f"{name}/", number))
+                elif stat.S_ISLNK(inode.mode):
+                    symlinks[name] = number
                 elif number in files:
                     links.setdefault(number, []).append(name)
                 elif stat.S_ISREG(inode.mode) and inode.size:
@@ -172,7 +175,10 @@ class Ext(Format):
         for number, others in links.items():
             files[number].names = tuple(sorted((*files[number].names, *others)))
         self.members = sorted((*self.members, *files.values()), key=lambda member: member.names)
-        self.names = Names(names)
+        self.names = Names(names, lambda: {n: self._target(symlinks[n]) for n in symlinks})
+
+    def _target(self, symlink: int) -> str:
+        return self._system.symlink_target(symlink).decode("utf-8", "surrogateescape")
 
     def _member(self, name: str, number: int, inode: libext2fs.Inode) -> Member:
         file = _File(self._system, number, inode.size)

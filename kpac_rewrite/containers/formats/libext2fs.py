@@ -28,7 +28,7 @@ _LIBRARY = "libext2fs.so.2"
 _FLAG_RW, _FLAG_64BITS, _FLAG_SKIP_MMP = 0x1, 0x20000, 0x100000
 _FILE_WRITE = 1
 _ET_SHORT_WRITE, _ET_BLOCK_ALLOC_FAIL = 2133571365, 2133571400
-_INODE = struct.Struct("<H2xI24xI72xI16x")  # i_mode, i_size, i_flags and i_size_high.
+_INODE = struct.Struct("<H2xI24xI4x60s8xI16x")  # i_mode, i_size, i_flags, i_block and i_size_high.
 _DIRENT = struct.Struct("<I2xBx")  # inode and name_len. The name follows.
 
 _OnEntry = ctypes.CFUNCTYPE(c_int, c_uint, c_int, c_void_p, c_int, c_int, c_void_p, c_void_p)
@@ -63,6 +63,8 @@ class Inode(NamedTuple):
     mode: int
     size: int
     flags: int
+    block: bytes
+    """Its map of blocks, or the target of a symlink that fits here."""
 
 
 @functools.cache
@@ -125,8 +127,8 @@ class FileSystem:
     def inode(self, number: int) -> Inode:
         buffer = ctypes.create_string_buffer(_INODE.size)
         self._lib.ext2fs_read_inode(self._handle, number, buffer)
-        mode, size, flags, size_high = _INODE.unpack(buffer.raw)
-        return Inode(mode, size | size_high << 32, flags)
+        mode, size, flags, block, size_high = _INODE.unpack(buffer.raw)
+        return Inode(mode, size | size_high << 32, flags, block)
 
     def entries(self, directory: int) -> list[tuple[bytes, int]]:
         """Each name in a directory, with its inode's number."""
@@ -155,6 +157,11 @@ class FileSystem:
         self._close_file()  # It has a copy of the inode, which would undo this.
         with self._xattrs(number) as handle:
             self._lib.ext2fs_xattr_remove(handle, name.encode())
+
+    def symlink_target(self, number: int) -> bytes:
+        inode = self.inode(number)
+        is_in_inode = inode.size < len(inode.block)
+        return inode.block[: inode.size] if is_in_inode else self.read(number, 0, inode.size)
 
     def is_hole(self, number: int, block: int) -> bool:
         physical = c_uint64()

@@ -14,7 +14,7 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +35,7 @@ DOCKER_MANIFEST, DOCKER_TAGS = "manifest.json", "repositories"
 
 _HEX = re.compile(r"[0-9a-f]{128}|[0-9a-f]{64}")
 _ALGORITHMS = {64: "sha256", 128: "sha512"}
+_IN_LAYOUT = re.compile(r"index\.json|blobs(/[^/]+){0,2}")
 _MAX_DOCUMENT = 16 << 20
 _SIGNATURE = re.compile(r"\.sig$|cosign/sigs|signature|sigstore|simplesigning")
 _COSIGN_TAG = re.compile(r"sha256-([0-9a-f]{64})\.(sig|att|sbom)$")
@@ -69,9 +70,16 @@ class Images(Listing):
     """The images among some files. `links` leads from other names of a file to that in `files`."""
 
     def __init__(
-        self, files: Mapping[str, View], budget: Budget, links: Mapping[str, str] | None = None
+        self,
+        files: Mapping[str, View],
+        budget: Budget,
+        links: Mapping[str, str] | None = None,
+        symlinks: Collection[str] = (),
     ) -> None:
         self._files, self._links, self._budget = files, links or {}, budget
+        if link := next(filter(_IN_LAYOUT.fullmatch, sorted(symlinks)), None):
+            cause = f"the image's {printable(link)} is a symlink, to what others may share"
+            raise KpacError(cause, "copy the image to a layout of its own, as with `cp -rL`")
         self.members = []
         self.used: set[str] = set()
         """The files that are part of any image."""
@@ -82,11 +90,14 @@ class Images(Listing):
         self._statements: dict[str, _Statement] = {}
         self._foreign: set[str] = set()
         self._configs: set[str] = set()
+        self._absent: list[str] = []
         with _understood():
             if INDEX in files:
                 self._read_index(INDEX, self._load(INDEX))
             if DOCKER_MANIFEST in files:
                 self._read_docker_manifest()
+        if self._absent and not self._configs and not self._layers:
+            self._file(self._absent[0])  # It has none of its images.
         for name in self._foreign & self._layers.keys():
             cause = "a layer that an image for another architecture shares"
             self._layers[name].held = unopened(cause, "copy the arm64 image to a layout of its own")
@@ -156,6 +167,8 @@ class Images(Listing):
         for descriptor in index["manifests"] or ():
             blob = _blob(descriptor)
             # `docker save` lists every platform, and holds only those that were pulled.
+            if blob not in self._files:
+                self._absent.append(blob)
             if blob not in self._files or blob in self.used:
                 continue
             document = self._load(blob)
@@ -257,14 +270,12 @@ class ImageArchive(Container):
         self._archive = archive
         self._files = {member.names[0]: member for member in archive.members}
         links = {name: member.names[0] for member in archive.members for name in member.names}
-        for entry in archive.entries:  # `docker save` stores a layer once, and links to it.
-            if entry.symlink_to is not None:
-                target = normal_name(
-                    posixpath.join(posixpath.dirname(entry.name), entry.symlink_to)
-                )
-                links[entry.name] = links.get(target, target)
+        symlinks = archive.symlinks()
+        for name, to in symlinks.items():  # `docker save` stores a layer once, and links to it.
+            target = normal_name(posixpath.join(posixpath.dirname(name), to))
+            links[name] = links.get(target, target)
         contents = {name: member.contents for name, member in self._files.items()}
-        self._images = Images(contents, budget, links)
+        self._images = Images(contents, budget, links, symlinks)
         self._others = {
             member: None
             for name, member in self._files.items()
