@@ -127,7 +127,8 @@ _REASONS = {
     Reason.SLOT_READER: "the function uses its saved return address other than by reloading x30",
     Reason.UNKNOWN_FRAME: "a store or load of x30 cannot be tied to one slot of the frame",
     Reason.NO_RELOAD: "the function may leave without reloading its return address",
-    Reason.SHARED_FRAME: "other code may take this frame down, as a stack switch does",
+    Reason.SHARED_FRAME: "other code may read this frame's return address or take the frame down, "
+    "as a stack switch does",
     Reason.MANAGED_STACK: "it may belong to a runtime that walks or moves its own stacks",
     Reason.UNWIND_MISMATCH: "the unwind rules do not describe the frame that the code makes",
     Reason.NO_WINDOW: "no straight run of movable instructions to the store or load of x30",
@@ -170,7 +171,8 @@ _REMEDIES = {
     Reason.SLOT_READER: f"use __builtin_return_address(0), or {COMPILE} ({_WHERE})",
     Reason.UNKNOWN_FRAME: f"expected in a stack switch; elsewhere, {COMPILE} ({_WHERE})",
     Reason.NO_RELOAD: f"expected in trampolines; elsewhere, {COMPILE} ({_WHERE})",
-    Reason.SHARED_FRAME: f"expected beside a stack switch; elsewhere, {COMPILE} ({_WHERE})",
+    Reason.SHARED_FRAME: "expected where SP or __builtin_frame_address(0) is passed on; "
+    f"elsewhere, {COMPILE} ({_WHERE})",
     Reason.MANAGED_STACK: "the runtime's own code cannot be protected; keep other C and C++ code "
     "in a shared library of its own",
     Reason.HASHED: "the module cannot be protected; where FIPS is not required, build without it",

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from enum import Enum
+from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ GIVEN = -1
 """The origin of the pointer that a search begins with."""
 
 
-class Role(Enum):
+class Role(IntEnum):
     RECORD = 0
     SLOT = 8
     """A pointer to a record's return address."""
@@ -90,7 +90,7 @@ class Chains:
             self._instructions.update(enumerate(_decoded(self._code, first, first + 256), first))
         return self._instructions[position]
 
-    def follow(self, given: Iterable[tuple[int, int]], most: int) -> set[Fact]:
+    def follow(self, given: Iterable[tuple[int, int]], most: int, into_calls: bool) -> set[Fact]:
         """All that follows if these registers point to a record at these positions.
 
         The search ends early once it has more than `most` facts.
@@ -106,7 +106,7 @@ class Chains:
             onward = [at + 1] * (each.flow not in _STOPS) + [each.target] * (each.flow in _BRANCHES)
             new = {(to, *pair) for to in onward if self._region(to) == region for pair in held}
             is_argument = place in range(_ARGUMENTS) and value.role != Role.ADDRESS
-            if is_argument and each.flow in (decoder.CALL, decoder.JUMP):
+            if into_calls and is_argument and each.flow in (decoder.CALL, decoder.JUMP):
                 callee = self._region(each.target)
                 if self._regions.start[callee] == each.target:
                     new.add((each.target, place, value))
@@ -153,7 +153,7 @@ def _decoded(code: Code, first: int, end: int) -> Iterator[Instruction]:
     flows, move, total = decoder.flow(words), access(words), sums(words)
     writes = decoder.registers(words)[1] | np.where(flows == decoder.CALL, _NOT_KEPT, 0)
     writes |= np.where(flows == decoder.CALL_REGISTER, _CALLER_SAVED, 0)
-    adds = total.valid & (total.keep == -1) & (total.target < FP)
+    adds = total.valid & (total.keep == -1) & (total.target != FP) & (total.target != SP)
     selects = words & 0xFFE00C00 == 0x9A800000  # csel
     transfers = (move.constant | move.indexed) & (move.load | move.store)
     is_whole = transfers & ~move.vector & (move.size == 3)

@@ -29,6 +29,7 @@ _NEARBY = 32  # Words between the loads of a loop and its test of alignment.
 _MOST_FROM_X29, _MOST_FROM_A_LOOP = 1_000_000, 4000  # Facts. libasan has a tenth of the first.
 _MOST_LOOPS = 1000
 _LDR, _LDP = 0xF9400000, 0xA9400000  # Of x0, or x0 twice, from [x0].
+_MOV = 0xAA0003E0
 _PLUS_8 = 1 << 10  # In an ldr.
 _JUMPS = (decoder.JUMP_REGISTER, decoder.CALL_REGISTER, decoder.RETURN)
 
@@ -51,13 +52,15 @@ def find_walkers(code: Code, regions: Regions) -> Walkers:
     uses, tests = _candidates(code)
     chains, loads, doubtful = Chains(code, regions), set[int](), set[int]()
     if len(uses) and len(uses := _where_x29_is_a_record(code, regions, uses)):
-        facts = chains.follow(((at, FP) for at in uses.tolist()), _MOST_FROM_X29)
+        facts = chains.follow(((at, FP) for at in uses.tolist()), _MOST_FROM_X29, into_calls=True)
         walk = _Walk(chains, facts)
         doubtful = walk.unstripped
         if len(facts) <= _MOST_FROM_X29:  # Else what it did not reach might speak against them.
             loads = walk.masked(regions)
     for link in _tested_links(code, tests)[:_MOST_LOOPS].tolist():
-        facts = chains.follow([(link, code.words.item(link) >> 5 & 31)], _MOST_FROM_A_LOOP)
+        facts = chains.follow(
+            [(link, code.words.item(link) >> 5 & 31)], _MOST_FROM_A_LOOP, into_calls=False
+        )
         if len(facts) <= _MOST_FROM_A_LOOP and (walk := _Walk(chains, facts)).has_the_checks:
             loads |= walk.masked(regions)
     return Walkers(distinct(list(loads)), distinct(list(doubtful - loads)))
@@ -67,7 +70,7 @@ def _candidates(code: Code) -> tuple[Ints, Ints]:
     """The copies of x29 and the loads from its record; and the tests for 8 or 16-byte alignment."""
     uses, tests = [], []
     for first, words in code.chunks():
-        found = words & 0xFFFFFFE0 == 0xAA1D03E0  # mov
+        found = words & 0xFFFFFFE0 == _MOV | FP << 16
         found |= words & (0xFFFFFFE0 ^ _PLUS_8) == _LDR | FP << 5
         found |= words & 0xFFFF83E0 == _LDP | FP << 5
         found |= words & 0xFFC003BF == 0xF90003BD  # str, to [sp] or [x29]
@@ -106,7 +109,10 @@ def _tested_links(code: Code, tests: Ints) -> Ints:
     loaded = np.bitwise_or.reduce(is_load * (np.uint32(1) << loaded_register(near)), axis=1)
     is_store = (near & 0xFEC00000 == 0xF8000000) & (near >> 5 & 31 < FP)
     is_stored: Bools = np.any(is_store & (loaded[:, None] >> (near & 31) & 1 == 1), axis=1)
-    return links[is_stored]
+    link, base = words & 31, words >> 5 & 31
+    selects = near & 0xFFE00C1F == 0x9A800000 | base  # csel
+    moves = (near == _MOV | link << 16 | base) | (link == base)
+    return ints(links[is_stored & np.any(moves | selects, axis=1)])
 
 
 def _subtracts(words: Words) -> Bools:

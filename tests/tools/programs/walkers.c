@@ -73,6 +73,20 @@ int (*volatile checking)(struct record *, uintptr_t *, int) = walker_checking;
 #define checking walker_called
 #endif
 
+/* This one needs no help. */
+APART int plain_stripping(uintptr_t *found, int most)
+{
+	int count = 0;
+
+	for (struct record *at = __builtin_frame_address(0); at && count < most; at = at->next) {
+		uintptr_t address = at->address;
+
+		asm("mov x30, %0; hint #7; mov %0, x30" : "+r"(address) : : "x30");
+		found[count++] = address;
+	}
+	return count;
+}
+
 APART int plain_list(struct record *at, uintptr_t *found, int most)
 {
 	int count = 0;
