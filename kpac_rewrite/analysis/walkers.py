@@ -20,6 +20,7 @@ import numpy as np
 
 from ..aarch64 import decoder, opcodes
 from ..aarch64.decoder import FP, SP, X17, X30
+from ..aarch64.memory import access
 from ..arrays import Bools, Ints, Words, distinct, ints, joined, member, parts, spans
 from .chains import GIVEN, Chains, Fact, Instruction, Role, Value
 from .code import Code
@@ -80,14 +81,26 @@ def _candidates(code: Code) -> tuple[Ints, Ints]:
 
 
 def _where_x29_is_a_record(code: Code, regions: Regions, uses: Ints) -> Ints:
-    """With -fomit-frame-pointer it is a register like any other, and is not made from SP alone."""
+    """With -fomit-frame-pointer it is a register like any other, and may point to a variable."""
     region = distinct(regions.at(uses))
     at = spans(regions.start[region], (regions.end - regions.start)[region])
     at = at[code.at(at) & 31 == FP]
     words = code.at(at)
-    is_set = words & 0xFFC003FF == 0x91000000 | SP << 5 | FP
+    from_sp = words & 0xFFC003FF == 0x91000000 | SP << 5 | FP
+    is_set = from_sp.copy()
+    is_set[from_sp] = _points_to_the_pair(code, at[from_sp])
     is_other = (decoder.registers(words)[1] >> FP & 1 == 1) & ~is_set & (words >> 5 & 31 != SP)
     return uses[(regions.holding(at[is_set]) & ~regions.holding(at[is_other]))[regions.at(uses)]]
+
+
+def _points_to_the_pair(code: Code, sums: Ints) -> Bools:
+    """Whether each `add x29, sp, #n` follows the store of x29 and x30 at that very place."""
+    before = code.at(sums[:, None] - np.arange(1, _NEARBY))
+    store, moves_sp = access(before), decoder.registers(before)[1] >> SP & 1 == 1
+    is_pair = store.store & (store.base == SP) & (store.first == FP) & store.transfers(X30)
+    is_there = store.offset - store.writeback == code.at(sums[:, None]) >> 10 & 0xFFF
+    found: Bools = np.any(is_pair & is_there & (moves_sp.cumsum(axis=1) == moves_sp), axis=1)
+    return found
 
 
 def _tested_links(code: Code, tests: Ints) -> Ints:

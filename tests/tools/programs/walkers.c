@@ -118,6 +118,19 @@ APART uintptr_t plain_scan(struct record **end)
 	return sum;
 }
 
+/* With -fomit-frame-pointer, x29 may point to a variable: here to the head of a list. */
+asm(".text\n"
+    ".type plain_caller, %function\n"
+    "plain_caller:\n"
+    "	stp x29, x30, [sp, #-32]!\n"
+    "	add x29, sp, #16\n"
+    "	stp x0, xzr, [x29]\n"
+    "	mov x0, x29\n"
+    "	bl plain_list\n"
+    "	ldp x29, x30, [sp], #32\n"
+    "	ret\n"
+    ".size plain_caller, . - plain_caller");
+
 #ifdef DOUBTFUL
 APART uintptr_t plain_two_up(void)
 {
