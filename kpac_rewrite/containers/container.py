@@ -55,6 +55,8 @@ class Member:
     """The same, for a reason that matters only if it holds anything to harden."""
     new: View | None = None
     """Set this to replace it."""
+    needs_new_time: bool = False
+    """Its size does not show the change. See times.py."""
 
 
 @dataclass(frozen=True)

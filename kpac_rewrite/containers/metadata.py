@@ -9,7 +9,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -18,12 +18,12 @@ from ..errors import KpacError
 from ..names import printable
 from .files import open_quietly
 from .rules import SIGNED_ATTRIBUTES
+from .times import TICK, telling_time
 from .views import OpenFile, chunks
 
 _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 _OF_THE_HOST = ("security.selinux",)  # Kept where allowed; otherwise the host's policy decides.
 _REFUSED = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP)
-_TICK = 2 * 10**9  # rsync compares whole seconds, and FAT stores even ones.
 
 
 def xattr_names(path: str) -> list[str]:
@@ -127,19 +127,6 @@ def times(status: os.stat_result, epoch: int | None) -> tuple[int, int]:
     return min(status.st_atime_ns, epoch * 10**9), min(status.st_mtime_ns, epoch * 10**9)
 
 
-def telling_time(time: int, taken: Collection[int], epoch: int | None) -> int:
-    """The time for a changed file that keeps its size, given those of its other versions.
-
-    `rsync -a` and its like go by size and time. The present time would not be reproducible, so this
-    is the next that they can tell apart: a later one, or an earlier one if `epoch` forbids that.
-    All are in nanoseconds.
-    """
-    steps = range(2 * len(taken) + 1)
-    times = [time + sign * step * _TICK for sign in (1, -1) for step in steps]
-    allowed = (each for each in times if epoch is None or each <= epoch * 10**9)
-    return next((t for t in allowed if t >= 0 and all(abs(t - o) >= _TICK for o in taken)), time)
-
-
 def _lookalikes(
     new: BinaryIO, original: os.stat_result, path: str, time: int
 ) -> Iterator[os.stat_result]:
@@ -149,7 +136,7 @@ def _lookalikes(
         yield original
     with suppress(OSError, KpacError):
         earlier = os.lstat(path)
-        is_near = earlier.st_size == ours.size and abs(earlier.st_mtime_ns - time) < 2 * _TICK
+        is_near = earlier.st_size == ours.size and abs(earlier.st_mtime_ns - time) < 2 * TICK
         if is_near and stat.S_ISREG(earlier.st_mode) and not os.path.samestat(earlier, original):
             with open_quietly(path) as file:
                 pieces = (chunks(each, 0, ours.size) for each in (ours, OpenFile(file)))

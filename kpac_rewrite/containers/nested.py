@@ -130,6 +130,9 @@ def _harden_found(
         inner.warn(f"removed {signature}, which no longer matched; make it anew")
     if changed:
         dpkg.renew_in(container)
+        # A package manager goes by versions, and RPM holds each time in its header too.
+        for member in () if container.package else container.members:
+            member.needs_new_time = bool(member.new and member.new.size == member.contents.size)
     return bool(changed)
 
 

@@ -48,3 +48,27 @@ def test_rsync_deploys_an_image_that_is_made_again_with_other_options(tmp_path, 
     for mode in ("cached", "svc", "rcsc"):
         kpac(tree / "sd.img", "-o", out / "sd.img", "--mode", mode)
         assert deploys(out, tmp_path / "board")
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        ("tar -cf ../packed .", "tar -xf ../packed"),
+        ("tar --format=pax --sparse -cf ../packed .", "tar -xf ../packed"),
+        ("find . | cpio -o -H newc >../packed", "cpio -idm <../packed"),
+        ("zip -qr ../a.zip . && mv ../a.zip ../packed", "unzip -q ../packed"),
+        ("zip -qrX ../a.zip . && mv ../a.zip ../packed", "unzip -q ../packed"),
+        ("mksquashfs . ../packed -processors 1", "unsquashfs -f -d . ../packed"),
+        ("mke2fs -t ext4 -d . ../packed 4M", "debugfs -R 'rdump app var sd.img .' ../packed"),
+    ],
+    ids=["tar", "pax", "cpio", "zip", "plain zip", "squashfs", "ext"],
+)
+def test_rsync_deploys_what_is_unpacked_from_a_hardened_container(tmp_path, tree, pack, unpack):
+    out, board = make_tree(tmp_path / "out", {}), tmp_path / "board"
+    assert deploys(tree, board)
+    run_tool("sh", "-ec", pack, cwd=tree)
+    kpac(tmp_path / "packed", "--in-place")
+    run_tool("sh", "-ec", unpack, cwd=out)
+    assert deploys(out, board)
+    assert abs((out / "sd.img").stat().st_mtime - TIME) == 2
+    assert (out / "app").stat().st_mtime == TIME

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from ...errors import MalformedError, UnsupportedError
 from ..budget import MEMBER_COST, Budget, Expansion
 from ..container import Format, Member, Names, Probe, Writing, mismatch
+from ..times import member_time
 from ..views import Readable, Sink, Slice, View, chunks, read_exactly, skip_zeros
 from . import cpio, sparse, tar
 from .compression import Codec, codec_of
@@ -140,9 +141,9 @@ class Archive(Format):
                 sink.write(piece)
                 written += len(piece)
 
-    def _edits(self, epoch: int | None) -> dict[Entry, View | None]:
-        """The entries that change, each with its new contents if it has any."""
-        edits: dict[Entry, View | None] = {
+    def _edits(self, epoch: int | None) -> dict[Entry, Member | None]:
+        """The entries that change, each with its member if that has new contents."""
+        edits: dict[Entry, Member | None] = {
             entry: None
             for entry in self.entries
             if (epoch is not None and entry.latest > epoch)
@@ -151,14 +152,14 @@ class Archive(Format):
         }
         for member, file in self._files.items():
             if member.new is not None:
-                edits |= dict.fromkeys(file.entries, member.new)
+                edits |= dict.fromkeys(file.entries, member)
         return edits
 
     def _is_aligned_part(self, part: _Part) -> bool:
         return bool(part.volumes) or self._view.read(part.end - 1, 1) != b"\0"
 
     def _plain(
-        self, part: _Part, edits: dict[Entry, View | None], writing: Writing
+        self, part: _Part, edits: dict[Entry, Member | None], writing: Writing
     ) -> Iterator[bytes]:
         if part.codec is not None:
             yield from chunks(part.plain, 0, part.volumes[0].entries[0].start)
@@ -183,15 +184,17 @@ class Archive(Format):
                 yield bytes(-growth % volume.dialect.record)
 
     def _edited(
-        self, part: _Part, dialect: Dialect, entry: Entry, new: View | None, writing: Writing
+        self, part: _Part, dialect: Dialect, entry: Entry, member: Member | None, writing: Writing
     ) -> Iterator[bytes]:
         header = read_exactly(part.plain, entry.start, entry.data - entry.start)
-        extents = None
+        new, extents, modified = member.new if member else None, None, None
+        if member and member.needs_new_time and 0 <= entry.modified < 1 << 32:
+            modified = member_time(entry.modified, writing.epoch)
         if new is not None and entry.extents is not None:
             extents = sparse.extents_for(new, entry.extents)
-            header = tar.edit(header, new, writing.epoch, extents)
+            header = tar.edit(header, new, writing.epoch, modified, extents)
         else:
-            header = dialect.edit(header, new, writing.epoch)
+            header = dialect.edit(header, new, writing.epoch, modified)
         yield tar.renamed(header, self.renamed) if self.renamed else header
         if new is None:
             yield from chunks(part.plain, entry.data, entry.end)

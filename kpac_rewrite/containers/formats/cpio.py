@@ -58,6 +58,7 @@ class Cpio:
                 size,
                 regular=stat.S_ISREG(mode),
                 symlink_to=target,
+                modified=self._get(header, "mtime"),
                 latest=self._get(header, "mtime"),
                 checksum=str(self._get(header, "check")) if has_checksum else None,
                 inode=(header[self.fields["dev"]], self._get(header, "ino")) if linked else None,
@@ -72,10 +73,14 @@ class Cpio:
         pieces = (np.frombuffer(chunk, np.uint8) for chunk in chunks(contents, 0, contents.size))
         return str(sum(int(piece.sum(dtype=np.uint64)) for piece in pieces) % (1 << 32))
 
-    def edit(self, header: bytes, contents: View | None, epoch: int | None) -> bytes:
+    def edit(
+        self, header: bytes, contents: View | None, epoch: int | None, modified: int | None = None
+    ) -> bytes:
         edited = bytearray(header)
         if epoch is not None and self._get(header, "mtime") > epoch:
             self._set(edited, "mtime", epoch)
+        if modified is not None:
+            self._set(edited, "mtime", modified % (1 << 32))
         if contents is not None:
             self._set(edited, "filesize", contents.size)
             if self.magic == _WITH_CHECKSUMS:

@@ -24,6 +24,7 @@ class Entry:
     end: int
     size: int
     regular: bool
+    modified: int
     latest: float
     """The latest time in its header."""
     link_to: str | None = None
@@ -56,8 +57,10 @@ class Dialect(Protocol):
     def checksum(self, contents: View) -> str:
         """What `Entry.checksum` is for these contents."""
 
-    def edit(self, header: bytes, contents: View | None, epoch: int | None) -> bytes:
-        """The header for new `contents`, if any, with no time later than `epoch`."""
+    def edit(
+        self, header: bytes, contents: View | None, epoch: int | None, modified: int | None = None
+    ) -> bytes:
+        """The header for new `contents` and a new time, if any, with none later than `epoch`."""
 
 
 def normal_name(name: str) -> str:

@@ -1,8 +1,8 @@
 """ext2, ext3 and ext4 images, through e2fsprogs and without mounting.
 
 The output is a copy in which the changed blocks of each file are written anew, and the growth is
-allocated. No inode is made or freed and no time is set. e2fsck checks the input before the library
-sees it, and the output before anyone else does.
+allocated. No inode is made or freed, and only a file that keeps its size gets another time. e2fsck
+checks the input before the library sees it, and the output before anyone else does.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from ...errors import KpacError, MalformedError, UnsupportedError
 from ..budget import Budget
 from ..container import Format, Member, MissingToolError, Names, Probe, Writing, too_full
 from ..rules import SIGNED_ATTRIBUTES, LeftAlone, Rule, unopened
+from ..times import member_time
 from ..views import CHUNK, Bytes, Sink, Spool, View, copy, on_disk
 from . import libext2fs, tools, verity
 from .libext2fs import FileSystem, NoFreeBlockError
@@ -120,6 +121,10 @@ class Ext(Format):
 
     def write(self, sink: Sink, writing: Writing) -> None:
         changes = [(m.contents, m.new) for m in self.members if m.new is not None]
+
+        def renew_time(old: int) -> int:
+            return member_time(old, None if writing.epoch is None else max(old, writing.epoch))
+
         with closing(Spool()) as image:
             writing.progress("packing", 0, 0)
             copy(self._view, image, 0, self._end)
@@ -132,6 +137,9 @@ class Ext(Format):
                             system.write(old.number, offset, block)
                         system.set_size(old.number, new.size)
                         self._unsign(old, system)
+                    for member in self.members:
+                        if member.needs_new_time and isinstance(member.contents, _File):
+                            system.change_time(member.contents.number, renew_time)
             except NoFreeBlockError:
                 remedy = "make it larger, as with resize2fs, or leave files out with --exclude"
                 raise too_full("the file system", self._lacking(changes), remedy) from None

@@ -12,7 +12,7 @@ import errno
 import functools
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_long, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
@@ -29,6 +29,8 @@ _FLAG_RW, _FLAG_64BITS, _FLAG_SKIP_MMP = 0x1, 0x20000, 0x100000
 _FILE_WRITE = 1
 _ET_SHORT_WRITE, _ET_BLOCK_ALLOC_FAIL = 2133571365, 2133571400
 _INODE = struct.Struct("<H2xI24xI4x60s8xI16x")  # i_mode, i_size, i_flags, i_block and i_size_high.
+_MTIME = struct.Struct("<I")
+_MTIME_OFFSET = 16
 _DIRENT = struct.Struct("<I2xBx")  # inode and name_len. The name follows.
 
 _OnEntry = ctypes.CFUNCTYPE(c_int, c_uint, c_int, c_void_p, c_int, c_int, c_void_p, c_void_p)
@@ -39,6 +41,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "close_free": (_Out,),
     "read_bitmaps": (c_void_p,),
     "read_inode": (c_void_p, c_uint, c_char_p),
+    "write_inode": (c_void_p, c_uint, c_char_p),
     "dir_iterate2": (c_void_p, c_uint, c_int, c_void_p, _OnEntry, c_void_p),
     "bmap2": (c_void_p, c_uint, c_void_p, c_void_p, c_int, c_uint64, c_void_p, POINTER(c_uint64)),
     "file_open": (c_void_p, c_uint, c_int, _Out),
@@ -129,6 +132,15 @@ class FileSystem:
         self._lib.ext2fs_read_inode(self._handle, number, buffer)
         mode, size, flags, block, size_high = _INODE.unpack(buffer.raw)
         return Inode(mode, size | size_high << 32, flags, block)
+
+    def change_time(self, number: int, change: Callable[[int], int]) -> None:
+        """Of its last modification, in seconds."""
+        self._close_file()  # It has a copy of the inode, which would undo this.
+        buffer = ctypes.create_string_buffer(_INODE.size)
+        self._lib.ext2fs_read_inode(self._handle, number, buffer)
+        (time,) = _MTIME.unpack_from(buffer, _MTIME_OFFSET)
+        _MTIME.pack_into(buffer, _MTIME_OFFSET, change(time) % (1 << 32))
+        self._lib.ext2fs_write_inode(self._handle, number, buffer)
 
     def entries(self, directory: int) -> list[tuple[bytes, int]]:
         """Each name in a directory, with its inode's number."""

@@ -6,6 +6,7 @@ encoding a header anew would change its dialect and the spelling of binary attri
 
 from __future__ import annotations
 
+import math
 import re
 import tarfile
 from collections.abc import Iterator, Mapping
@@ -73,12 +74,18 @@ class Tar:
     def checksum(self, contents: View) -> str:
         return digest("sha1", contents)
 
-    def edit(self, header: bytes, contents: View | None, epoch: int | None) -> bytes:
-        return edit(header, contents, epoch)
+    def edit(
+        self, header: bytes, contents: View | None, epoch: int | None, modified: int | None = None
+    ) -> bytes:
+        return edit(header, contents, epoch, modified)
 
 
 def edit(
-    header: bytes, contents: View | None, epoch: int | None, extents: Extents | None = None
+    header: bytes,
+    contents: View | None,
+    epoch: int | None,
+    modified: int | None = None,
+    extents: Extents | None = None,
 ) -> bytes:
     """As `Dialect.edit`. A sparse member needs the `extents` of its new contents too."""
     edited = bytearray()
@@ -92,10 +99,14 @@ def edit(
         payload, header = header[: info.size], header[info.size + -info.size % _BLOCK :]
         if info.type in _PAX:
             own = None if info.type == tarfile.XGLTYPE else contents
-            payload = _edit_records(payload, own, epoch, is_sparse=extents is not None)
+            payload = _edit_records(
+                payload, own, epoch, modified if own else None, is_sparse=extents is not None
+            )
             if len(payload) != info.size:
                 block[_SIZE] = _number(len(payload))
         edited += _sealed(block) + payload + bytes(-len(payload) % _BLOCK)
+    if modified is not None:
+        block[_MTIME] = _number(modified)
     if contents is None:
         return bytes(edited + _sealed(block) + header)
     size, holes = contents.size, b""
@@ -199,6 +210,7 @@ def _entry(member: tarfile.TarInfo, start: int, end: int) -> Entry:
         end,
         member.size,
         regular=member.isreg(),
+        modified=int(member.mtime) if math.isfinite(member.mtime) else 0,
         latest=max([member.mtime, *(float(records.get(key) or 0) for key in _PAX_TIMES)]),
         link_to=normal_name(member.linkname) if member.islnk() else None,
         symlink_to=member.linkname if member.issym() else None,
@@ -228,7 +240,7 @@ def _sealed(block: bytearray) -> bytearray:
 
 
 def _edit_records(
-    payload: bytes, contents: View | None, epoch: int | None, is_sparse: bool
+    payload: bytes, contents: View | None, epoch: int | None, modified: int | None, is_sparse: bool
 ) -> bytes:
     try:
         records = list(_records(payload))
@@ -239,6 +251,8 @@ def _edit_records(
             ]
     except ValueError:
         raise MalformedError("a pax header is damaged") from None
+    if modified is not None:
+        records = [(key, str(modified) if key == "mtime" else value) for key, value in records]
     if contents is not None:
         records = list(_renewed(records, contents, is_sparse))
     lines = (f" {key}={value}\n".encode("latin-1") for key, value in records)

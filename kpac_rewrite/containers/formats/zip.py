@@ -31,6 +31,9 @@ _ANDROID_SIGNATURE = b"APK Sig Block 42"
 _CODECS = {zipfile.ZIP_DEFLATED: DEFLATE, zipfile.ZIP_BZIP2: BZIP2}
 _ENCRYPTED, _DESCRIPTOR_FOLLOWS = 0x1, 0x8
 _ZIP64_EXTRA, _ZIP64_VERSION, _MAX16, _MAX32 = 1, 45, 0xFFFF, 0xFFFFFFFF
+_DOS_SECONDS = 0x1F
+# Info-ZIP's and NTFS's extra fields: where the time of modification is, its size, and a second.
+_EXTRA_TIMES = {0x5455: (5, 4, 1), 0x000A: (12, 8, 10**7)}
 _END, _END64 = struct.Struct("<4s4xHHII"), struct.Struct("<4sQHH8xQQQQ")
 _LOCATOR = struct.Struct("<4sIQI")
 
@@ -55,6 +58,22 @@ class _Layout:
             raise MalformedError(f"the zip archive has no header at byte {offset:,}")
         lengths = struct.unpack_from(f"<{len(self.wide)}H", fixed, self.lengths)
         return fixed + read_exactly(view, offset + self.size, sum(lengths))
+
+    def with_other_time(self, record: bytes) -> bytes:
+        """Two seconds earlier, or later at the start of a minute, in each field that has it."""
+        edited, (name_size, extra_size) = (
+            bytearray(record),
+            struct.unpack_from("<HH", record, self.lengths),
+        )
+        ticks = -1 if record[self.crc - 4] & _DOS_SECONDS else 1
+        edited[self.crc - 4] += ticks
+        for kind, start, end in _extra_fields(record, self.size + name_size, extra_size):
+            at, width, per_second = _EXTRA_TIMES.get(kind, (0, 0, 0))
+            field = slice(start + at, start + at + width)
+            if width and field.stop <= end:
+                time = int.from_bytes(record[field], "little") + 2 * ticks * per_second
+                edited[field] = (time % 256**width).to_bytes(width, "little")
+        return bytes(edited)
 
     def edit(self, record: bytes, values: tuple[int, ...], crc: int | None) -> bytes:
         """The record with these wide values. With a new `crc`, no descriptor follows the data."""
@@ -221,9 +240,12 @@ class Zip(Format):
             for piece in pieces:
                 packed.write(piece)
             crc, header = _crc(new), _LOCAL.read(self._view, info.header_offset)
+            record = entry.record
+            if entry.member and entry.member.needs_new_time:
+                header, record = _LOCAL.with_other_time(header), _CENTRAL.with_other_time(record)
             sink.write(header := _LOCAL.edit(header, (new.size, packed.size), crc))
             copy(packed, sink)
-        record = _CENTRAL.edit(entry.record, (new.size, packed.size, offset), crc)
+        record = _CENTRAL.edit(record, (new.size, packed.size, offset), crc)
         return len(header) + packed.size, record
 
     def _read_end(self) -> tuple[bool, int, bytes]:
@@ -269,13 +291,18 @@ def _read_directory(view: View, budget: Budget) -> tuple[list[zipfile.ZipInfo], 
         raise MalformedError(f"the zip archive is damaged or truncated ({error})") from None
 
 
+def _extra_fields(record: bytes, start: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """Each one's kind, start and end."""
+    end = start + size
+    while start + 4 <= end:
+        kind, length = struct.unpack_from("<HH", record, start)
+        yield kind, start, (start := min(end, start + 4 + length))
+
+
 def _without_zip64(extra: bytes) -> bytes:
-    offset = 0
-    while offset + 4 <= len(extra):
-        kind, size = struct.unpack_from("<HH", extra, offset)
+    for kind, start, end in _extra_fields(extra, 0, len(extra)):
         if kind == _ZIP64_EXTRA:
-            return extra[:offset] + extra[offset + 4 + size :]
-        offset += 4 + size
+            return extra[:start] + extra[end:]
     return extra
 
 
