@@ -96,6 +96,7 @@ def left_alone(names: tuple[str, ...], why: LeftAlone) -> FileResult:
         rule=why.rule,
         reason=why.text,
         unopened=why.unopened,
+        exposed=why.exposed,
     )
 
 
