@@ -160,13 +160,13 @@ def _store(
             lost = metadata.restore(
                 file, settings.epoch, os.path.realpath(target) if is_changed else None
             )
-            rights, remedy = ", ".join(lost.rights), "run as root or under fakeroot"
+            rights, remedy = lost.what(in_place), "run as root or under fakeroot"
             if rights and in_place:
                 raise KpacError(f"cannot keep {rights}", remedy, target)
     except OSError as error:
         raise io_error(error, "write", target) from None
-    if rights or (lost.owner and in_place):
-        results.warnings.append(f"could not keep {rights or 'the owner'}; {remedy}")
+    if rights:
+        results.warnings.append(f"could not keep {rights}; {remedy}")
     if in_place and metadata.status.st_nlink > 1:
         results.warnings.append(
             "its other hard links still hold the original; harden their directory to keep the links"

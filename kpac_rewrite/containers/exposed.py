@@ -15,7 +15,7 @@ def exposed(contents: View) -> Counts | None:
         return None
     try:
         coverage = inspect(contents.read(0, contents.size))
-    except KpacError:
+    except (OSError, KpacError):
         return None
     if coverage.already_hardened:
         return None

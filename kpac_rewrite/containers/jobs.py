@@ -15,8 +15,10 @@ from ..names import inert
 from ..options import Options
 from ..results import Counts, FileResult, Status, skipped_groups
 from ..scratch import ScratchError
+from .exposed import exposed
 from .files import explain, open_quietly
 from .rules import LeftAlone, Rule, Rules
+from .views import View
 
 
 class Detail(IntEnum):
@@ -88,7 +90,9 @@ def run_to_send(job: Job) -> Outcome:
     return outcome
 
 
-def left_alone(names: tuple[str, ...], why: LeftAlone) -> FileResult:
+def left_alone(names: tuple[str, ...], why: LeftAlone, contents: View | None = None) -> FileResult:
+    """With its `contents`, a file that checks its own bytes counts as unprotected."""
+    is_exposed = why.rule == Rule.SELF_CHECKING and not why.unopened
     return FileResult(
         names[0],
         Status.LEFT_ALONE,
@@ -96,7 +100,7 @@ def left_alone(names: tuple[str, ...], why: LeftAlone) -> FileResult:
         rule=why.rule,
         reason=why.text,
         unopened=why.unopened,
-        exposed=why.exposed,
+        exposed=exposed(contents) if contents and is_exposed else None,
     )
 
 

@@ -45,6 +45,10 @@ class Lost:
     rights: tuple[str, ...]
     """Setuid, setgid and extended attributes, by printable name."""
 
+    def what(self, in_place: bool) -> str:
+        """In words. A copy may belong to whoever made it, but an original keeps its owner."""
+        return ", ".join(self.rights or (["the owner"] if self.owner and in_place else []))
+
 
 @dataclass(frozen=True)
 class Metadata:

@@ -111,7 +111,7 @@ def _harden_found(
     programs = {member: each for member, each in found if not each.format and not each.left_alone}
     for member, each in found:
         if each.left_alone:
-            inner.report(left_alone(member.names, each.left_alone))
+            inner.report(left_alone(member.names, each.left_alone, member.contents))
     with _own_debug_files([member for member, _ in found], inner.settings) as settings:
         inner = replace(inner, settings=settings)
         for member, data in _harden_programs(container, list(programs), inner):

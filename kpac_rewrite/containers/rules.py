@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from ..names import inert, printable
-from ..results import Counts
 from .files import ELF_MAGIC
 from .views import CHUNK, View
 
@@ -91,8 +90,6 @@ class LeftAlone:
     """It may hold programs that were not examined, so it fails a gate."""
     by_header: bool = False
     """The ELF header alone shows that it cannot be hardened."""
-    exposed: Counts | None = None
-    """What it leaves unprotected, where that counts."""
 
 
 NO_CODE = LeftAlone(Rule.DEBUG, "a separate debug file, with no code")

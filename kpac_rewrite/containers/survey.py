@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..errors import KpacError, MalformedError, UnsupportedError
 from ..names import printable
@@ -13,7 +13,6 @@ from ..scratch import ScratchError
 from . import globs, registry
 from .budget import Budget, LimitError
 from .container import Format, Listing, Member, MissingToolError, Role
-from .exposed import exposed
 from .files import ELF_MAGIC
 from .formats.closed import FAT, Closed
 from .formats.deb import Deb
@@ -77,8 +76,6 @@ def judge(
         if is_read and member.expands and budget is not None:
             budget.spend(contents.size)
         why = why or rules.judge_by_contents(file)
-        if why and why.rule == Rule.SELF_CHECKING:
-            why = replace(why, exposed=exposed(contents))
         return Verdict(None, why or member.held, None, () if why else consequences(file))
     if why := rules.judge_container(file):
         return Verdict(left_alone=why)

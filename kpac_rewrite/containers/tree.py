@@ -23,7 +23,7 @@ from .runner import Runner
 from .scan import Node, examine, nodes, rules_in_tree
 from .survey import Verdict
 from .tree_writer import TreeWriter
-from .views import Bytes, OpenFile, Spool, View
+from .views import Bytes, NamedFile, OpenFile, Spool, View
 
 _MAX_JOB = 64 << 20
 """A container up to this size is one job. A larger one stays here, and its files are the jobs."""
@@ -128,7 +128,10 @@ class _Tree:
             if verdict is None:
                 self._writer.store(node, None, [])
             elif verdict.left_alone:
-                self._writer.store(node, None, [left_alone(node.names, verdict.left_alone)])
+                contents = NamedFile(self._path(node), node.size)
+                self._writer.store(
+                    node, None, [left_alone(node.names, verdict.left_alone, contents)]
+                )
             else:
                 wanted[node] = verdict
         return wanted

@@ -175,8 +175,8 @@ class TreeWriter:
             self._check(lost)
 
     def _check(self, lost: Lost) -> None:
-        if lost.rights:
-            raise KpacError(f"cannot keep {', '.join(lost.rights)}", _NEEDS_ROOT)
+        if what := lost.what(self._in_place):
+            raise KpacError(f"cannot keep {what}", _NEEDS_ROOT)
         self._owners_lost += lost.owner
 
     def _make_directory(self, name: str) -> None:

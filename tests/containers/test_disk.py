@@ -168,3 +168,40 @@ def test_a_table_of_empty_partitions_does_not_hide_the_file_system(parts, tmp_pa
     image = put(tmp_path / "sd.img", patched((parts / "ext").read_bytes(), 0, table))
     kpac(image, "--in-place")
     assert read_ext(image, "app") == hardened()
+
+
+@pytest.mark.parametrize(
+    ("place", "mib", "algorithm"),
+    [
+        ("after", 3, "sha256"),
+        ("after", 64, "sha256"),
+        ("after", 3, "sha1"),
+        ("beside", 3, "sha512"),
+    ],
+)
+def test_a_hash_tree_without_a_superblock_holds_the_image(parts, tmp_path, place, mib, algorithm):
+    image = make_ext(tmp_path / "ext", parts / "root", mib * MIB, kind="ext2")
+    command = [
+        "veritysetup",
+        "format",
+        "--no-superblock",
+        f"--hash={algorithm}",
+        "--salt=5a",
+        image,
+    ]
+    if place == "after":
+        run_tool(*command, image, f"--hash-offset={mib * MIB}")
+    else:
+        run_tool(*command, tree := tmp_path / "tree")
+        make_disk(disk := tmp_path / "disk", "gpt", [(image, 8, LINUX), (tree, 1, LINUX)])
+        image = disk
+    assert "a change would break the dm-verity" in kpac(image, "--in-place").stderr
+    assert list(names(report(image)).values()) == ["signed"]
+
+
+@pytest.mark.parametrize("mib", [3, 64])
+def test_stale_data_after_a_file_system_is_no_hash_tree(parts, tmp_path, mib):
+    image = make_ext(tmp_path / "ext", parts / "root", mib * MIB, kind="ext2")
+    with image.open("ab") as file:
+        file.write(random.Random(1).randbytes(MIB))
+    assert names(report(image)) == {"app": "planned"}

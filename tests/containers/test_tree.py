@@ -94,6 +94,17 @@ def test_what_an_unprivileged_user_cannot_keep_is_named(tmp_path):
     assert (tmp_path / "root/bin/linked").read_bytes() == hardened()
 
 
+@as_root
+@pytest.mark.parametrize("source", ["root", "root/app"])
+def test_in_place_a_file_does_not_change_hands(tmp_path, source):
+    require("setpriv")
+    os.chown(app := put(tmp_path / "root/app", program()), 1000, 1000)
+    powerless = ("setpriv", "--bounding-set=-all", "--inh-caps=-all", *COMMAND)
+    done = spawn(source, "--in-place", command=powerless, cwd=tmp_path, status=3)
+    assert "app: cannot keep the owner" in done.stderr
+    assert (app.read_bytes(), app.stat().st_uid) == (program(), 1000)
+
+
 def test_default_acl_of_the_directory_does_not_reach_a_replaced_file(tmp_path):
     root = make_tree(tmp_path / "root", {"app": program()})
     entries = ((1, 7, -1), (2, 7, 1234), (4, 5, -1), (16, 7, -1), (32, 5, -1))

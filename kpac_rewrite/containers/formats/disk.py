@@ -16,7 +16,7 @@ from ...errors import MalformedError
 from ..budget import MEMBER_COST, Budget
 from ..container import Format, Member, Probe, Role, Writing, too_full
 from ..views import Bytes, Sink, Slice, View, copy, read_exactly, skip_zeros
-from . import verity
+from . import ext, squashfs, verity
 
 _SECTOR = 512
 _MBR_ENTRY = struct.Struct("<B3xB3xII")  # Status, type, first sector and number of sectors.
@@ -69,7 +69,12 @@ class Disk(Format):
             contents = Slice(view, each.start, min(each.end, view.size) - each.start)
             self._partitions[each] = Member((each.name,), contents, Role.PARTITION)
         everything = self._partitions.values()
-        self._trees = [each for each in everything if verity.is_hash_tree(each.contents)]
+        sizes = [size for each in everything for size in _data_sizes(each.contents)]
+        self._trees = [
+            each
+            for each in everything
+            if verity.is_hash_tree(each.contents) or verity.is_bare_tree(each.contents, sizes)
+        ]
         self._signatures = [m for m in everything if verity.is_root_hash_signature(m.contents)]
         self.members = [m for m in everything if m not in (*self._trees, *self._signatures)]
 
@@ -97,7 +102,19 @@ class Disk(Format):
 
     def _trees_over(self, members: Iterable[Member]) -> list[Member]:
         data = [member.contents for member in members]
-        return [t for t in self._trees if any(verity.covers(t.contents, each) for each in data)]
+        return [t for t in self._trees if any(_covers(t.contents, each) for each in data)]
+
+
+def _covers(tree: View, data: View) -> bool:
+    if verity.is_hash_tree(tree):
+        return verity.covers(tree, data)
+    return verity.is_bare_tree(tree, _data_sizes(data))
+
+
+def _data_sizes(partition: View) -> list[int]:
+    """What a hash tree may have been made for: the file system in it, or all of it."""
+    size = ext.size_of(partition) or squashfs.size_of(partition)
+    return [size, partition.size] if size else []
 
 
 def _mbr_entries(view: View, sector: int) -> list[tuple[int, ...]]:

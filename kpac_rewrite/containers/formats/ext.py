@@ -69,6 +69,12 @@ class _Superblock(NamedTuple):
         )
 
 
+def size_of(view: View) -> int | None:
+    """What the file system takes, if there is one."""
+    superblock = _Superblock.parse(view.read(0, 2 * _SUPERBLOCK))
+    return superblock.blocks * superblock.block_size if superblock else None
+
+
 class _File(View):
     __slots__ = ("_system", "number")
 

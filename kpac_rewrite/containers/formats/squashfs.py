@@ -51,6 +51,12 @@ class _Superblock(NamedTuple):
         return cls(*_SUPERBLOCK.unpack(read_exactly(view, 0, _SUPERBLOCK.size)))
 
 
+def size_of(view: View) -> int | None:
+    """What the file system takes, if there is one."""
+    is_one = view.size >= _SUPERBLOCK.size and view.read(0, 4) == b"hsqs"
+    return _Superblock.read(view).bytes_used if is_one else None
+
+
 class SquashFS(Format):
     kind = "squashfs"
 
