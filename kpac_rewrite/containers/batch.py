@@ -10,11 +10,11 @@ from functools import partial
 
 from .. import outputs
 from ..errors import ClashError, KpacError
+from ..outputs.metadata import NEEDS_ROOT, Metadata
 from ..results import Results
 from . import globs, kinds, single
 from .files import io_error, naming, open_quietly
 from .jobs import Job, Settings, harden_elf, left_alone
-from .metadata import Metadata
 from .rules import HEADER_SIZE, NO_CODE, Candidate, Rule, consequences
 from .runner import Runner
 from .views import FileSink, OpenFile, Sink, Spool, View, copy
@@ -160,13 +160,12 @@ def _store(
             lost = metadata.restore(
                 file, settings.epoch, os.path.realpath(target) if is_changed else None
             )
-            rights, remedy = lost.what(in_place), "run as root or under fakeroot"
-            if rights and in_place:
-                raise KpacError(f"cannot keep {rights}", remedy, target)
+            if in_place:
+                lost.require_none(in_place, target)
     except OSError as error:
         raise io_error(error, "write", target) from None
-    if rights:
-        results.warnings.append(f"could not keep {rights}; {remedy}")
+    if lost.rights:
+        results.warnings.append(f"could not keep {', '.join(lost.rights)}; {NEEDS_ROOT}")
     if in_place and metadata.status.st_nlink > 1:
         results.warnings.append(
             "its other hard links still hold the original; harden their directory to keep the links"

@@ -56,7 +56,7 @@ class Member:
     new: View | None = None
     """Set this to replace it."""
     needs_new_time: bool = False
-    """Its size does not show the change. See times.py."""
+    """Its size does not show the change. See outputs/times.py."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from ..names import inert, printable
+from ..outputs.metadata import SIGNED_ATTRIBUTES
 from .files import ELF_MAGIC
 from .views import CHUNK, View
 
@@ -30,8 +31,6 @@ _CHECKSUM_LISTS = (
     *("sha256sums", "md5sum.txt", "sha256sum.txt", "checksums.txt"),
 )
 """The usual names of a file that has the checksums of the others in its directory."""
-SIGNED_ATTRIBUTES = ("security.evm", "security.ima")
-"""They hold a hash or a signature of the contents, so a file that changes loses them."""
 _COMPRESSED = re.compile(r"\.(gz|xz|zst|bz2|lz4)$")
 _DIGEST = re.compile(r"(?:^|/)(?:[0-9a-f]{32}){2,4}(?:\.tar(?:\.gz)?|/data|/layer\.tar)?$")
 _OSTREE_OBJECT = re.compile(r"(?:^|/)objects/[0-9a-f]{2}/[0-9a-f]{62}\.file$")

@@ -10,10 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from .. import outputs
+from ..outputs.metadata import xattr_names
 from . import globs
 from .container import Member
 from .files import open_quietly
-from .metadata import xattr_names
 from .rules import Rules
 from .survey import Verdict, judge
 from .views import OpenFile

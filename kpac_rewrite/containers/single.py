@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .metadata import xattr_names
+from ..outputs.metadata import xattr_names
 from .rules import Candidate, LeftAlone, Rules
 from .views import View
 

@@ -12,15 +12,14 @@ from contextlib import contextmanager, suppress
 from .. import outputs
 from ..errors import KpacError
 from ..names import printable
+from ..outputs.metadata import NEEDS_ROOT, Lost, Metadata, times
 from ..results import FileResult, Results, plural
 from .files import io_error, open_quietly
 from .jobs import failed
-from .metadata import Lost, Metadata, times
 from .scan import Node
 from .views import FileSink, OpenFile, View, copy
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-_NEEDS_ROOT = "run as root or under fakeroot, on a file system that can hold it"
 
 
 class TreeWriter:
@@ -175,8 +174,7 @@ class TreeWriter:
             self._check(lost)
 
     def _check(self, lost: Lost) -> None:
-        if what := lost.what(self._in_place):
-            raise KpacError(f"cannot keep {what}", _NEEDS_ROOT)
+        lost.require_none(self._in_place)
         self._owners_lost += lost.owner
 
     def _make_directory(self, name: str) -> None:
@@ -218,7 +216,7 @@ def _make_special(old: str, new: str, status: os.stat_result) -> None:
     try:
         os.mknod(new, stat.S_IFMT(status.st_mode) | 0o600, status.st_rdev)
     except PermissionError:
-        raise KpacError("cannot create this device", _NEEDS_ROOT) from None
+        raise KpacError("cannot create this device", NEEDS_ROOT) from None
 
 
 def _link_name(path: str, old: outputs.Stamp | None) -> str:

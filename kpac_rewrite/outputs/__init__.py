@@ -5,7 +5,8 @@
     or replace what is in use.                  holders.py, at both times
 
 Under those lie atomic.py, which makes a file appear whole, and lock.py, which makes two runs on the
-same files take turns.
+same files take turns. streams.py has pipes and devices. metadata.py and times.py give a new file
+what the old one had around its contents.
 """
 
 from .atomic import clear_leftover, is_staging_name, staging_name

@@ -13,9 +13,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from ...errors import MalformedError, UnsupportedError
+from ...outputs.times import member_time
 from ..budget import MEMBER_COST, Budget, Expansion
 from ..container import Format, Member, Names, Probe, Writing, mismatch
-from ..times import member_time
 from ..views import Readable, Sink, Slice, View, chunks, read_exactly, skip_zeros
 from . import cpio, sparse, tar
 from .compression import Codec, codec_of

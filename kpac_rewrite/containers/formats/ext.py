@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from ... import scratch
 from ...errors import KpacError, MalformedError, UnsupportedError
+from ...outputs.metadata import SIGNED_ATTRIBUTES
+from ...outputs.times import member_time
 from ..budget import Budget
 from ..container import Format, Member, MissingToolError, Names, Probe, Writing, too_full
-from ..rules import SIGNED_ATTRIBUTES, LeftAlone, Rule, unopened
-from ..times import member_time
+from ..rules import LeftAlone, Rule, unopened
 from ..views import CHUNK, Bytes, Sink, Spool, View, copy, on_disk
 from . import libext2fs, tools, verity
 from .libext2fs import FileSystem, NoFreeBlockError

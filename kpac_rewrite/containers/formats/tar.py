@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import IO, cast
 
 from ...errors import MalformedError
-from ..rules import SIGNED_ATTRIBUTES
+from ...outputs.metadata import SIGNED_ATTRIBUTES
 from ..views import Bytes, Readable, View, digest
 from . import sparse
 from .entry import MAX_HEADER, Entry, normal_name

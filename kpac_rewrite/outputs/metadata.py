@@ -16,11 +16,13 @@ from typing import BinaryIO
 
 from ..errors import KpacError
 from ..names import printable
-from .files import open_quietly
-from .rules import SIGNED_ATTRIBUTES
 from .times import TICK, telling_time
-from .views import OpenFile, chunks
 
+SIGNED_ATTRIBUTES = ("security.evm", "security.ima")
+"""They hold a hash or a signature of the contents, so a file that changes loses them."""
+NEEDS_ROOT = "run as root or under fakeroot, on a file system that can hold it"
+
+_CHUNK = 1 << 20
 _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 _OF_THE_HOST = ("security.selinux",)  # Kept where allowed; otherwise the host's policy decides.
 _REFUSED = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP)
@@ -45,9 +47,12 @@ class Lost:
     rights: tuple[str, ...]
     """Setuid, setgid and extended attributes, by printable name."""
 
-    def what(self, in_place: bool) -> str:
-        """In words. A copy may belong to whoever made it, but an original keeps its owner."""
-        return ", ".join(self.rights or (["the owner"] if self.owner and in_place else []))
+    def require_none(self, in_place: bool, path: str | None = None) -> None:
+        """Or raise KpacError. A copy may belong to whoever made it, but an original may not."""
+        if self.rights or (self.owner and in_place):
+            raise KpacError(
+                f"cannot keep {', '.join(self.rights) or 'the owner'}", NEEDS_ROOT, path
+            )
 
 
 @dataclass(frozen=True)
@@ -135,16 +140,16 @@ def _lookalikes(
     new: BinaryIO, original: os.stat_result, path: str, time: int
 ) -> Iterator[os.stat_result]:
     """Those of the original, and of an earlier output at `path`, that have the new file's size."""
-    ours = OpenFile(new)
-    if original.st_size == ours.size:
+    size = os.fstat(new.fileno()).st_size
+    if original.st_size == size:
         yield original
-    with suppress(OSError, KpacError):
+    with suppress(OSError):
         earlier = os.lstat(path)
-        is_near = earlier.st_size == ours.size and abs(earlier.st_mtime_ns - time) < 2 * TICK
+        is_near = earlier.st_size == size and abs(earlier.st_mtime_ns - time) < 2 * TICK
         if is_near and stat.S_ISREG(earlier.st_mode) and not os.path.samestat(earlier, original):
-            with open_quietly(path) as file:
-                pieces = (chunks(each, 0, ours.size) for each in (ours, OpenFile(file)))
-                if any(a != b for a, b in zip(*pieces, strict=True)):
+            with open(path, "rb") as file:
+                ours = (os.pread(new.fileno(), _CHUNK, at) for at in range(0, size, _CHUNK))
+                if any(chunk != file.read(_CHUNK) for chunk in ours):
                     yield earlier
 
 
