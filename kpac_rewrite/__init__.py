@@ -1,13 +1,23 @@
 """Return-address protection for AArch64 CPUs without pointer authentication."""
 
+from .version import __version__ as __version__
+
 TYPE_CHECKING = False  # Until this module has loaded, Ctrl-C gives a traceback. `typing` is slow.
 if TYPE_CHECKING:
-    from .api import Hardened, harden, harden_file, inspect
+    from .api import (
+        Hardened,
+        Restoration,
+        Restored,
+        harden,
+        harden_file,
+        inspect,
+        restore,
+        restore_file,
+    )
     from .coverage import Coverage, Form, Kind, Notice, Reason
     from .errors import KpacError, MalformedError, UnsupportedError
     from .options import Mode, OnStockKernel, Options, Scope
 
-__version__ = "0.1.0"
 __all__ = [
     "Coverage",
     "Form",
@@ -20,11 +30,15 @@ __all__ = [
     "OnStockKernel",
     "Options",
     "Reason",
+    "Restoration",
+    "Restored",
     "Scope",
     "UnsupportedError",
     "harden",
     "harden_file",
     "inspect",
+    "restore",
+    "restore_file",
 ]
 
 if not TYPE_CHECKING:

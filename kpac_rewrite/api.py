@@ -1,13 +1,14 @@
-"""The Python API: harden one ELF file, or report on it."""
+"""The Python API: harden one ELF file, report on it, or restore it."""
 
 from __future__ import annotations
 
 import os
-import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
+from enum import StrEnum
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from . import outputs
 from .analysis.binary import Binary
@@ -17,12 +18,15 @@ from .coverage import Coverage
 from .elf.image import Image, read_whole
 from .errors import KpacError
 from .options import Mode, Options, Scope
+from .outputs.metadata import Metadata
+from .restoring.recipe import by_recipe, with_recipe
 from .rewriter.edits import Edits
 from .rewriter.record import Record, read_record
 from .rewriter.rewrite import rewrite
 from .rewriter.summary import summarise
 from .rewriter.undo import original_code
 from .timing import timed
+from .unwind.tables import Tables
 
 _DEFAULTS = Options()
 _TAIL_SIZE = 16384
@@ -34,6 +38,25 @@ class Hardened(NamedTuple):
     coverage: Coverage
 
 
+class Restoration(StrEnum):
+    """What `restore` has given back."""
+
+    EXACT = "exact"
+    """The original, bit for bit."""
+    EQUIVALENT = "equivalent"
+    """A file that works as it did. The input is from release 0.1.0, or has been changed since."""
+    NOT_HARDENED = "not-hardened"
+    """The input itself."""
+
+
+class Restored(NamedTuple):
+    data: Buffer
+    how: Restoration
+
+
+_Result = TypeVar("_Result", Hardened, Restored)
+
+
 def harden(
     data: Buffer, options: Options = _DEFAULTS, *, path: str | None = None, detail: bool = False
 ) -> Hardened:
@@ -43,9 +66,7 @@ def harden(
     names, source lines and code excerpts to the coverage.
     """
     with _naming(path):
-        coverage, edits = _examine(data, options, path, detail, must_match=True)
-        with timed("write"):
-            return Hardened(edits.write() if edits else data, coverage)
+        return _harden(data, options, path, detail, must_match=True)
 
 
 def inspect(
@@ -53,27 +74,57 @@ def inspect(
 ) -> Coverage:
     """What ``harden`` would do to an original, or what was done to a hardened file."""
     with _naming(path):
-        return _examine(data, options, path, detail, must_match=False)[0]
+        return _harden(data, options, path, detail, must_match=False).coverage
+
+
+def restore(data: Buffer, *, path: str | None = None) -> Restored:
+    """Undo the hardening of an ELF image in memory, or raise KpacError."""
+    with _naming(path):
+        image = Image(data)
+        if (stored := read_record(image)) is None:
+            return Restored(data, Restoration.NOT_HARDENED)
+        image, original = by_recipe(image, stored[0])
+        if original is not None:
+            return Restored(original, Restoration.EXACT)
+        from .restoring.equivalent import equivalent
+
+        return Restored(equivalent(image, *stored), Restoration.EQUIVALENT)
 
 
 def harden_file(
     source: str | os.PathLike[str], target: str | os.PathLike[str], options: Options = _DEFAULTS
 ) -> Coverage:
     """Harden a file. The target, which may be the source, appears whole and with its mode."""
-    source, target = os.fspath(source), os.fspath(target)
+    rewrite_it = partial(harden, options=options, path=os.fspath(source))
+    return _rewrite_file(os.fspath(source), os.fspath(target), options, rewrite_it).coverage
+
+
+def restore_file(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> Restoration:
+    """Restore a file. The target, which may be the source, appears whole and with its mode."""
+    rewrite_it = partial(restore, path=os.fspath(source))
+    return _rewrite_file(os.fspath(source), os.fspath(target), _DEFAULTS, rewrite_it).how
+
+
+def _rewrite_file(
+    source: str, target: str, options: Options, rewrite_it: Callable[[Buffer], _Result]
+) -> _Result:
     with _naming(target), outputs.file_lock(target):
         plan = outputs.Plan()
         for each in debug_files(source, [target], options):
             plan.reads("debug file", each)
         plan.rewrites(source, os.path.abspath(target))
         data, status = read_file(source)
-        result, read = harden(data, options, path=source), outputs.Stamp.of(status)
-        with outputs.rewriting(source, target, read, size=len(result.data)) as output:
+        result, read = rewrite_it(data), outputs.Stamp.of(status)
+        real = os.path.realpath(source)
+        metadata = Metadata.read(real) if os.path.isfile(real) else Metadata(status, {})
+        changed = None if result.data is data else os.path.realpath(target)
+        with outputs.rewriting(source, target, read, 0o600, len(result.data)) as output:
             output.write(result.data)
-            output.flush()  # A write would drop the setuid bit again.
             if not outputs.is_special(target):
-                os.fchmod(output.fileno(), stat.S_IMODE(status.st_mode))
-    return result.coverage
+                lost = (metadata.unsigned() if changed else metadata).restore(output, None, changed)
+                if outputs.is_in_place(source, target):
+                    lost.require_none(in_place=True)
+    return result
 
 
 def debug_files(source: str, targets: Iterable[str], options: Options) -> Iterator[str]:
@@ -105,12 +156,26 @@ def read_file(path: str) -> tuple[Buffer, os.stat_result]:
         return read_whole(stream), status
 
 
-def _examine(
+def _harden(
     data: Buffer, options: Options, path: str | None, detail: bool, must_match: bool
-) -> tuple[Coverage, Edits | None]:
+) -> Hardened:
+    """A plan is written too, since only that tells the size of its recipe."""
+    image = Image(data)
+    coverage, edits, record, tables = _examine(image, options, path, detail, must_match)
+    if edits is None:
+        return Hardened(data, coverage)
+    with timed("write"):
+        data = edits.write()
+    with timed("recipe"):
+        data = with_recipe(data, record, image, tables)
+    return Hardened(data, replace(coverage, hardened_size=len(data)))
+
+
+def _examine(
+    image: Image, options: Options, path: str | None, detail: bool, must_match: bool
+) -> tuple[Coverage, Edits | None, Record, Tables]:
     """The analysis is let go on return, before an output as large as the input is written."""
-    image, edits = Image(data), None
-    size = len(image.data)
+    edits, size = None, len(image.data)
     if stored := read_record(image):
         record, segment = stored
         code, words = original_code(image, record, segment)
@@ -120,7 +185,7 @@ def _examine(
         known = outline(binary)
     else:
         binary, known, record, edits = rewrite(image, options, path)
-        size, words = (edits.size, edits.words) if edits else (size, [])
+        words = edits.words if edits else []
     with timed("summarise"):
         coverage = summarise(record, binary, known, size, bool(stored), words if detail else None)
     if detail:
@@ -131,7 +196,7 @@ def _examine(
         from .scope.named import matched_globs
 
         coverage = replace(coverage, matched_globs=matched_globs(image, options, path))
-    return coverage, edits
+    return coverage, edits, record, binary.tables
 
 
 def _check_as_strong(record: Record, options: Options, is_program: bool) -> None:

@@ -22,12 +22,12 @@ MAX_SEGMENTS = 1024
 ET_REL, ET_EXEC, ET_DYN, ET_CORE = 1, 2, 3, 4
 EM_AARCH64 = 183
 PT_NULL, PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_PHDR = 0, 1, 2, 3, 4, 6
-PT_GNU_EH_FRAME, PT_GNU_PROPERTY = 0x6474E550, 0x6474E553
+PT_GNU_EH_FRAME, PT_GNU_PROPERTY, PT_GNU_SFRAME = 0x6474E550, 0x6474E553, 0x6474E554
 PF_X, PF_W, PF_R = 1, 2, 4
 SHT_NULL, SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_HASH = 0, 1, 2, 3, 5
 SHT_RELA, SHT_NOBITS, SHT_DYNSYM, SHT_GNU_HASH = 4, 8, 11, 0x6FFFFFF6
 SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR = 1, 2, 4
-SHN_LORESERVE, SHN_XINDEX = 0xFF00, 0xFFFF
+SHN_LORESERVE, SHN_ABS, SHN_XINDEX = 0xFF00, 0xFFF1, 0xFFFF
 
 EHDR = struct.Struct("<16sHHIQQQIHHHHHH")
 PHDR = struct.Struct("<IIQQQQQQ")
@@ -130,6 +130,11 @@ class Image:
             if names[section.sh_name : section.sh_name + len(wanted)] == wanted:
                 return index
         return None
+
+    def section_names(self) -> list[bytes]:
+        """Each is cut at 256 bytes, so that a table without NULs costs little."""
+        names = self.contents(self.sections[self.shstrndx]) if self.sections else self.data[:0]
+        return [bytes(names[s.sh_name :][:256]).partition(b"\0")[0] for s in self.sections]
 
     def section(self, name: bytes) -> Section | None:
         index = self.section_index(name)

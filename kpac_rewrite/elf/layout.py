@@ -74,9 +74,9 @@ def layout_in_padding(image: Image, new_headers: int) -> Layout | None:
 
 def layout_on_top(image: Image, new_headers: int, with_annex: bool = False) -> Layout:
     """The new segment above all others."""
-    if not may_be_interpreter(image):
+    if not may_be_interpreter(image, image.loads[-1]):
         return _on_top(image, new_headers, with_annex)
-    image, zeroes = with_bss_in_file(image)
+    image, zeroes = with_bss_in_file(image, image.loads[-1])
     return replace(_on_top(image, new_headers, with_annex), ends_on_page=True, after_bss=zeroes)
 
 

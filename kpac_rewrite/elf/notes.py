@@ -41,13 +41,18 @@ def can_move(image: Image, segment: Segment) -> bool:
 
 def bti_flags(image: Image) -> set[int]:
     """The file offset of each byte in which the BTI property is set."""
-    found = set()
+    flags = feature_flags(image)
+    return {at for at in flags if image.data[at] & GNU_PROPERTY_AARCH64_FEATURE_1_BTI}
+
+
+def feature_flags(image: Image) -> list[int]:
+    """The file offset of each byte that holds the BTI property, set or not."""
+    found = []
     for segment in image.segments_of(PT_GNU_PROPERTY)[:1] + image.segments_of(PT_NOTE)[:8]:
         for owner, n_type, at, end in _notes(image, segment):
             while (owner, n_type) == (b"GNU", NT_GNU_PROPERTY_TYPE_0) and at + 12 <= end:
-                pr_type, size, value = struct.unpack_from("<III", image.data, at)
-                bti = value & GNU_PROPERTY_AARCH64_FEATURE_1_BTI
-                if pr_type == GNU_PROPERTY_AARCH64_FEATURE_1_AND and bti:
-                    found.add(at + 8)
+                pr_type, size = struct.unpack_from("<II", image.data, at)
+                if pr_type == GNU_PROPERTY_AARCH64_FEATURE_1_AND:
+                    found.append(at + 8)
                 at += 8 + align_up(size, 8)
     return found

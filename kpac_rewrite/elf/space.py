@@ -13,7 +13,6 @@ from .image import (
     PHDR,
     PT_NULL,
     SHDR,
-    SHF_ALLOC,
     SHT_STRTAB,
     Image,
     Section,
@@ -113,8 +112,7 @@ def padding_after(image: Image, load: Segment) -> range:
 def can_cut(image: Image, cut: int) -> bool:
     """Whether the file can be cut at this offset, and the rest moved on by whole PAGEs."""
     return (
-        image.header.e_phoff < cut
-        and not any(extent.start < cut < extent.stop for extent in _extents(image))
+        not any(extent.start < cut < extent.stop for extent in _extents(image))
         and not any(s.sh_offset < cut < s.sh_offset + s.file_size for s in image.sections)
         and not section_table(image).start < cut < section_table(image).stop
         and all(s.p_align <= PAGE for s in image.segments if s.p_offset >= cut)
@@ -126,6 +124,7 @@ def can_pad(image: Image, load: Segment) -> bool:
     return (
         len(image.data) + PAGE <= MAX_SIZE
         and 0 < len(gap_after(image, load)) <= PAGE
+        and image.header.e_phoff < cut
         and any(extent.start >= cut for extent in _extents(image))
         and can_cut(image, cut)
     )
@@ -136,24 +135,37 @@ def padded(image: Image, load: Segment) -> Image:
 
     lld leaves a gap in the addresses after the code, but no bytes in the file to fill it with.
     """
-    return Image(with_zeroes(image, load.p_offset + load.p_filesz, PAGE))
+    cut = load.p_offset + load.p_filesz
+    return Image(spliced(image, range(cut, cut), bytes(PAGE)))
 
 
-def with_zeroes(image: Image, cut: int, size: int, bss_stays: bool = False) -> bytearray:
-    """The file with zeroes put in at an offset. Only the offsets in its headers change."""
+def without(image: Image, offsets: range) -> memoryview:
+    """The file with some unused bytes taken out, unless that would move a segment."""
+    if any(s.p_filesz and s.p_offset + s.p_filesz > offsets.start for s in image.segments):
+        return image.data
+    return spliced(image, offsets, b"", empty_stays=True)
+
+
+def spliced(image: Image, old: range, new: bytes, empty_stays: bool = False) -> memoryview:
+    """The file with a range of offsets replaced. Only the later offsets in its headers change.
+
+    With `empty_stays`, those of parts with no bytes in the file, such as .bss, do not.
+    """
 
     def moved(offset: int) -> int:
-        return offset + size & _WORD if offset >= cut else offset
+        return offset + len(new) - len(old) & _WORD if offset >= old.stop else offset
 
-    data = bytearray().join((image.data[:cut], bytes(size), image.data[cut:]))
-    header = image.header._replace(e_shoff=moved(image.header.e_shoff) if image.sections else 0)
+    parts = (image.data[: old.start], new, image.data[old.stop :])
+    data = np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
+    header = image.header._replace(e_phoff=moved(image.header.e_phoff))
+    header = header._replace(e_shoff=moved(header.e_shoff)) if image.sections else header
     EHDR.pack_into(data, 0, *header)
     for index, segment in enumerate(image.segments):
-        if segment.p_type != PT_NULL and (segment.p_filesz or not bss_stays):
+        if segment.p_type != PT_NULL and (segment.p_filesz or not empty_stays):
             fields = segment._replace(p_offset=moved(segment.p_offset))
             PHDR.pack_into(data, header.e_phoff + index * PHDR.size, *fields)
     for index, section in enumerate(image.sections):
-        if section.file_size or not (bss_stays and section.sh_flags & SHF_ALLOC):
-            new = section._replace(sh_offset=moved(section.sh_offset))
-            SHDR.pack_into(data, header.e_shoff + index * SHDR.size, *new)
+        if section.file_size or not empty_stays:
+            shifted = section._replace(sh_offset=moved(section.sh_offset))
+            SHDR.pack_into(data, header.e_shoff + index * SHDR.size, *shifted)
     return data

@@ -12,10 +12,13 @@ from ..arrays import Buffer
 from ..errors import KpacError
 from . import image as elf
 from .dynamic import DT_GNU_HASH, DT_HASH, DT_SYMTAB, DYN, Dynamic
-from .image import EHDR, PHDR, SHDR, Section, Segment, align_up
+from .image import EHDR, PHDR, SHDR, Image, Section, Segment, align_up
 from .layout import Layout
 from .sections import SectionTable
 from .space import PAGE
+
+DISPLACED_ALIGNMENT = 64
+"""What moves out of the program headers' way keeps its offset, modulo this."""
 
 
 class Piece(NamedTuple):
@@ -33,17 +36,13 @@ class Writer:
     def __init__(self, layout: Layout, head_size: int) -> None:
         self._image, self._layout = layout.image, layout
         self.free = layout.address + head_size
-        self._displaced_to = self.free + (layout.displaced.start - self.free) % 64
+        self._displaced_to = self.free + (layout.displaced.start - self.free) % DISPLACED_ALIGNMENT
         if layout.displaced:
             self.free = self._displaced_to + len(layout.displaced)
         self._table_address = layout.table_address
         if layout.table_moves and self._table_address is None:
             self._table_address = align_up(self.free, 8)
             self.free = self._table_address + layout.table_size
-
-    def size(self, pieces: list[Piece], erased: list[range]) -> int:
-        """Of what `write` would give."""
-        return self._arrange(pieces, erased)[-1] + len(self._layout.trailer)
 
     def _arrange(
         self, pieces: list[Piece], erased: list[range]
@@ -85,7 +84,10 @@ class Writer:
         for part in filter(None, erased):
             self._put(self._offset(part.start), bytes(len(part)))
         table.finish(out)
-        self._displace()
+        if layout.displaced:
+            start = layout.displaced.start - image.loads[0].p_offset + image.loads[0].p_vaddr
+            addresses = range(start, start + len(layout.displaced))
+            displace(out, image, addresses, self._displaced_to, self._offset(self._displaced_to))
         for piece in pieces:
             self._put(self._offset(piece.address), piece.data)
 
@@ -97,12 +99,9 @@ class Writer:
         if count:
             sections, index = table.headers, table.names_index
             sections[index] = sections[index]._replace(sh_offset=names_offset, sh_size=len(names))
-            many = count >= elf.SHN_LORESERVE
-            sections[0] = sections[0]._replace(sh_size=count if many else 0)
-            shstrndx = index if index < elf.SHN_LORESERVE else elf.SHN_XINDEX
-            header = header._replace(e_shnum=0 if many else count, e_shstrndx=shstrndx)
+            header, packed = table.pack(header)
             self._put(names_offset, names)
-            self._put(shoff, b"".join(SHDR.pack(*section) for section in sections))
+            self._put(shoff, packed)
         self._put(0, EHDR.pack(*header))
         _check_disjoint(segments)
         return out
@@ -122,19 +121,6 @@ class Writer:
         """The offset and address of a displaced byte."""
         address = self._displaced_to + offset - self._layout.displaced.start
         return self._offset(address), address
-
-    def _displace(self) -> None:
-        displaced, first = self._layout.displaced, self._image.loads[0]
-        if not displaced:
-            return
-        dynamic = Dynamic(self._image)
-        for index, (tag, value) in enumerate(dynamic.entries.tolist()):
-            offset = value - first.p_vaddr + first.p_offset
-            if tag in (DT_HASH, DT_GNU_HASH, DT_SYMTAB) and offset in displaced:
-                field = dynamic.offset + index * DYN.itemsize + 8
-                self._put(field, self._new_place(offset)[1].to_bytes(8, "little"))
-        self._put(self._offset(self._displaced_to), self._out[displaced.start : displaced.stop])
-        self._put(displaced.start, bytes(len(displaced)))
 
     def _sections(self, pieces: list[Piece], erased: list[range], tail: range) -> SectionTable:
         table = SectionTable(self._image)
@@ -205,6 +191,9 @@ class Writer:
                 new = segment._replace(p_filesz=size, p_memsz=max(size, segment.p_memsz))
             elif segment.p_type == elf.PT_GNU_EH_FRAME and hdr:
                 new = self._at(segment, hdr.address, len(hdr.data))
+            elif segment.p_type == elf.PT_GNU_SFRAME and hdr:
+                # Its rules cannot mask a signature, so a tracer must use .eh_frame.
+                new = segment._replace(p_type=elf.PT_NULL)
             elif segment.p_type == elf.PT_PHDR:
                 new = segment._replace(p_filesz=layout.table_size, p_memsz=layout.table_size)
                 if self._table_address is not None:
@@ -217,6 +206,18 @@ class Writer:
     def _at(self, segment: Segment, address: int, size: int) -> Segment:
         place = (self._offset(address), address, address, size, size)
         return Segment(segment.p_type, segment.p_flags, *place, segment.p_align)
+
+
+def displace(out: memoryview, image: Image, addresses: range, address: int, offset: int) -> None:
+    """Move some of an image's bytes within `out`, and the dynamic tags that point at them."""
+    dynamic = Dynamic(image)
+    for index, (tag, value) in enumerate(dynamic.entries.tolist()):
+        if tag in (DT_HASH, DT_GNU_HASH, DT_SYMTAB) and value in addresses:
+            field = dynamic.offset + index * DYN.itemsize + 8
+            out[field : field + 8] = (value - addresses.start + address).to_bytes(8, "little")
+    source = out[image.offset_of(addresses.start, len(addresses), "a table") :][: len(addresses)]
+    out[offset : offset + len(addresses)] = source
+    source[:] = bytes(len(addresses))
 
 
 def _check_disjoint(segments: list[Segment]) -> None:

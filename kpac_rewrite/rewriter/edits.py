@@ -25,10 +25,6 @@ class Edits:
     bti: set[int]
     """The file offset of each BTI property to clear."""
 
-    @property
-    def size(self) -> int:
-        return self.writer.size(self.pieces, self.erased)
-
     def write(self) -> Buffer:
         out = self.writer.write(self.pieces, self.erased, self.entry, self.bti)
         words = np.frombuffer(out, "<u4", len(out) // 4)

@@ -29,6 +29,15 @@ class Island:
         return address if address + size <= self.stop else None
 
 
+def take(islands: list[Island], size: int, alignment: int) -> int | None:
+    """Allocate from the first island with room."""
+    for island in islands:
+        if (address := island.place(size, alignment)) is not None:
+            island.start = align_up(address + size, 4)
+            return address
+    return None
+
+
 def free_tables(binary: Binary, facts: Facts) -> list[range]:
     """The old unwind tables, if something else can take their place once they are rebuilt."""
     image, tables = binary.image, binary.tables

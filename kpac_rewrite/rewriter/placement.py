@@ -30,7 +30,7 @@ from ..stubs.templates import template
 from .forms import call
 from .forms.guard import GUARD, add_guards, most_guards
 from .forms.hop import bring_in_reach, in_reach
-from .islands import Island, find_islands, free_tables
+from .islands import Island, find_islands, free_tables, take
 from .plan import Plan
 from .record import size_bound
 from .stubs import Stubs
@@ -119,16 +119,16 @@ class Placer:
         for layout, islands, for_stubs in choices:
             writer = Writer(layout, record_size)
             segment = Island(writer.free, layout.stop, True)
-            stubs = _take(for_stubs, stub_size, _STUB_ALIGNMENT)
+            stubs = take(for_stubs, stub_size, _STUB_ALIGNMENT)
             pieces = list(zip(table_sizes, _TABLE_ALIGNMENTS, strict=False))
-            tables = [_take(islands, *piece) for piece in pieces]
+            tables = [take(islands, *piece) for piece in pieces]
             front = cut = 0
             if stubs is None:
                 front, cut = self._front(islands, cuts, segment.start + stub_size)
                 left = sum(size for at, size in zip(tables, table_sizes, strict=True) if not at)
                 if self._tables_go_first(layout, segment.start, stub_size - cut, left):
                     tables = _rest_into(segment, tables, pieces)
-                stubs = _take([segment], stub_size - cut, _STUB_ALIGNMENT)
+                stubs = take([segment], stub_size - cut, _STUB_ALIGNMENT)
             addresses = [at for at in _rest_into(segment, tables, pieces) if at is not None]
             if stubs is not None and len(addresses) == len(pieces) and writer.free <= layout.stop:
                 return Places(layout, writer, Home(stubs, front, cut), addresses)
@@ -159,7 +159,7 @@ class Placer:
         cut = int(cuts[cuts <= size - _STUB_ALIGNMENT].max(initial=0))
         if not island or cut < _WORTH_A_CUT or end - self.image.loads[0].p_vaddr > _ONE_BRANCH:
             return 0, 0
-        return _take([island], cut, _STUB_ALIGNMENT) or 0, cut
+        return take([island], cut, _STUB_ALIGNMENT) or 0, cut
 
     def _settle(self, plan: Plan) -> tuple[Plan, Island | None]:
         """Choose an island that holds all stubs, or the new segment, and fit the plan to it."""
@@ -267,13 +267,4 @@ def _stub_ranks(plan: Plan) -> Ints:
 def _rest_into(
     island: Island, places: list[int | None], pieces: list[tuple[int, int]]
 ) -> list[int | None]:
-    return [at or _take([island], *piece) for at, piece in zip(places, pieces, strict=True)]
-
-
-def _take(islands: list[Island], size: int, alignment: int) -> int | None:
-    """Allocate from the first island with room."""
-    for island in islands:
-        if (address := island.place(size, alignment)) is not None:
-            island.start = align_up(address + size, 4)
-            return address
-    return None
+    return [at or take([island], *piece) for at, piece in zip(places, pieces, strict=True)]

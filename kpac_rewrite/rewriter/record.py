@@ -5,10 +5,12 @@ Format 2 is written. Formats 1 and 2 are read.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,7 @@ from ..elf.image import MAX_ADDRESS, Image
 from ..errors import KpacError, MalformedError
 from ..options import Mode, OnStockKernel, Scope
 from ..syscalls import STORED, Binding, Check, Why
+from ..version import __version__
 
 MAGIC = b"\x7fKPAC\r\n\0"
 VERSION = 2
@@ -36,6 +39,7 @@ _TYPE = np.dtype(
 )
 _TAGS = (b"HEAD", b"TYPE", b"SITE", b"GUAR")
 _SYSCALLS, _SYSCALLS_HEAD = b"SYSC", struct.Struct("<HH")
+_ORIGIN, _ORIGIN_FIELDS = b"orig", struct.Struct("<32sQI12s")
 _STRICT, _MOST_NUMBERS = 1, 4
 _FORMAT_1 = struct.Struct("<10xBBIIIQQQQII")
 _FORMAT_1_WORDS = (opcodes.PACIASP, opcodes.AUTIASP, opcodes.XPACLRI, 0)  # By Kind.
@@ -43,6 +47,23 @@ _MODES = (Mode.SVC, Mode.RCSC, Mode.CACHED, Mode.PACPL)
 _SCOPES = (Scope.ALL, Scope.STRONG, Scope.ARRAY, Scope.CHAR)
 _RACE_FREE, _ADD_SIGNING, _HAS_FRONT, _RUNS_ANYWHERE = 1, 2, 4, 8
 _MAX_SITE_SIZE = 8
+
+
+class Origin(NamedTuple):
+    """What a file was made from, and by which release."""
+
+    digest: bytes = bytes(32)
+    """The SHA-256 of the original."""
+    recipe: range = range(0)
+    """The file offsets of the recipe that leads back to it."""
+    release: str = __version__
+
+    def pack(self) -> bytes:
+        place = (self.recipe.start, len(self.recipe))
+        return _ORIGIN_FIELDS.pack(self.digest, *place, self.release.encode())
+
+
+_NOT_YET_KNOWN = Origin()
 
 
 @dataclass
@@ -66,6 +87,13 @@ class Record:
     syscalls: NDArray[np.void] | None = None
     """With --bind-syscalls: STORED rows in address order."""
     strict_syscalls: bool = False
+    origin: Origin | None = _NOT_YET_KNOWN
+    """None in a file from release 0.1.0."""
+
+    @property
+    def release(self) -> str:
+        """The version of the tool that wrote it."""
+        return self.origin.release if self.origin else "0.1.0"
 
     @cached_property
     def _site_chunks(self) -> tuple[bytes, bytes]:
@@ -99,6 +127,7 @@ class Record:
         if self.syscalls is not None:
             start = _SYSCALLS_HEAD.pack(STORED.itemsize, _STRICT * self.strict_syscalls)
             chunks.append((_SYSCALLS, start + self.syscalls.tobytes()))
+        chunks += [(_ORIGIN, self.origin.pack())] if self.origin else []
         body = b"".join(_CHUNK.pack(tag, len(payload)) + payload for tag, payload in chunks)
         return _START.pack(MAGIC, VERSION, _START.size + len(body)) + body
 
@@ -106,6 +135,7 @@ class Record:
 def size_bound(sites: int, guards: int, syscalls: int) -> int:
     """At least the size of a record, however many types of site it has."""
     fixed = _START.size + len(_TAGS) * _CHUNK.size + _HEAD.size + _FRONT.size + 4
+    fixed += _CHUNK.size + _ORIGIN_FIELDS.size
     types = _TYPE.itemsize * min(sites, 1 << 16)
     fixed += _CHUNK.size + _SYSCALLS_HEAD.size + _MOST_NUMBERS * STORED.itemsize * syscalls
     return fixed + types + GUARD.itemsize * guards + _MAX_SITE_SIZE * (sites + 1)
@@ -113,11 +143,25 @@ def size_bound(sites: int, guards: int, syscalls: int) -> int:
 
 def read_record(image: Image) -> tuple[Record, range] | None:
     """The record of a hardened file, and the addresses of its segment."""
+    segment = record_segment(image)
+    return (unpack(image.read(segment.start, len(segment), "")), segment) if segment else None
+
+
+def record_segment(image: Image) -> range:
+    """The addresses of the segment that begins with a record; none in an original."""
     for load in image.loads:
-        data = image.data[load.p_offset : load.p_offset + load.p_filesz]
-        if data[: len(MAGIC)] == MAGIC:
-            return unpack(data), range(load.p_vaddr, load.p_vaddr + load.p_filesz)
-    return None
+        if image.data[load.p_offset :][: min(load.p_filesz, len(MAGIC))] == MAGIC:
+            return range(load.p_vaddr, load.p_vaddr + load.p_filesz)
+    return range(0)
+
+
+def with_origin(data: memoryview, origin: Origin) -> memoryview:
+    """Write over the origin in a hardened file's record."""
+    image, head = Image(data), _CHUNK.pack(_ORIGIN, _ORIGIN_FIELDS.size)
+    record = data[image.offset_of(record_segment(image).start, _START.size, "the record") :]
+    at = bytes(record[: _START.unpack_from(record)[2]]).rindex(head) + len(head)
+    record[at : at + _ORIGIN_FIELDS.size] = origin.pack()
+    return data
 
 
 def damaged() -> MalformedError:
@@ -161,7 +205,18 @@ def unpack(data: memoryview) -> Record:
     record = _record((*fields, *_FRONT.unpack(front)), guards, distance, rows[number])
     if _SYSCALLS in chunks:
         record.syscalls, record.strict_syscalls = _syscalls(chunks[_SYSCALLS])
+    if _ORIGIN in chunks:
+        record.origin = _origin(chunks[_ORIGIN])
     return record
+
+
+def _origin(chunk: memoryview) -> Origin:
+    if len(chunk) < _ORIGIN_FIELDS.size:
+        raise damaged()
+    digest, start, size, release = _ORIGIN_FIELDS.unpack_from(chunk)
+    if not (found := re.fullmatch(rb"([0-9][0-9a-z.+]*)\0*", release)):
+        raise damaged()
+    return Origin(digest, range(start, start + size), found[1].decode())
 
 
 def _syscalls(chunk: memoryview) -> tuple[NDArray[np.void], bool]:
@@ -244,4 +299,5 @@ def _record(
         tuple(notice for notice in Notice if notices >> notice & 1),
         *(original_size, entry, range(stubs, stubs + stubs_size), range(front, front + front_size)),
         *(np.frombuffer(guards, GUARD), sites, rows["word"]),
+        origin=None,
     )

@@ -26,7 +26,7 @@ DW_OP_plus_uconst, DW_OP_lit0, DW_OP_breg0, DW_OP_bregx = 0x23, 0x30, 0x70, 0x92
 _DETOUR_REGISTERS = (16, 17, cfa.X30)
 _LATEST_SAVE = 64  # Instructions of the unwind program, after the store.
 _DEREF = bytes([DW_OP_deref])
-_MASK = bytes([DW_OP_constu]) + uleb(ADDRESS_MASK) + bytes([DW_OP_and])
+MASK = bytes([DW_OP_constu]) + uleb(ADDRESS_MASK) + bytes([DW_OP_and])
 
 
 Slide = tuple[int, int, int, int]
@@ -35,7 +35,7 @@ before an authenticating site; the slot; and the frame."""
 
 
 def _masked(register: int, value: bytes) -> bytes:
-    expression = value + _MASK
+    expression = value + MASK
     return bytes([cfa.DW_CFA_val_expression]) + uleb(register) + uleb(len(expression)) + expression
 
 

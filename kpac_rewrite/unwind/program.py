@@ -65,6 +65,8 @@ _WITH_REGISTER = frozenset(
     (*_REGISTER, *_REGISTER_AND_NUMBER, DW_CFA_expression, DW_CFA_val_expression)
 )
 _LEB128 = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+# A length and so many bytes, for the lengths of the expressions that mask a return address.
+_MASKED_LENGTHS = b"|".join(_one_of(length) + b".{%d}" % length for length in range(11, 16))
 _PLAIN_INSTRUCTION = re.compile(
     b"|".join(
         [
@@ -74,6 +76,7 @@ _PLAIN_INSTRUCTION = re.compile(
             _one_of(DW_CFA_advance_loc2) + b"..",
             _one_of(DW_CFA_advance_loc4) + b"....",
             _one_of(*_TWO_NUMBERS) + 2 * _LEB128,
+            _one_of(DW_CFA_val_expression) + _LEB128 + b"(?:%s)" % _MASKED_LENGTHS,
         ]
     ),
     re.DOTALL,

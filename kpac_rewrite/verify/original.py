@@ -6,6 +6,7 @@ be equal. Once any inserted padding is in the copy too, one offset serves both.
 
 from __future__ import annotations
 
+import hashlib
 import struct
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -27,7 +28,7 @@ _MOVING_SEGMENTS = (elf.PT_INTERP, elf.PT_NOTE, elf.PT_GNU_PROPERTY)
 _MOVING_SECTIONS = (5, elf.SHT_DYNSYM, 0x6FFFFFF6)  # SHT_HASH, SHT_GNU_HASH
 _UNWIND_SECTIONS = (".eh_frame", ".eh_frame_hdr")
 _NEW_SECTIONS = (".kpac", ".kpac.text", ".kpac.front", ".kpac.zero", *_UNWIND_SECTIONS)
-_SHF_INFO_LINK = 0x40
+_SHF_INFO_LINK, _PT_GNU_SFRAME = 0x40, 0x6474E554
 _CHUNK = 1 << 24
 
 
@@ -35,6 +36,7 @@ class Comparison:
     def __init__(self, old: Binary, new: Binary, record: Record, problems: Problems) -> None:
         if len(old.data) != record.original_size or old.entry != record.original_entry:
             raise Damage("it was not made from this original: the size or entry point differs")
+        self._has_digest = record.digest in (None, hashlib.sha256(old.data).digest())
         old = _padded_like(_filled_like(old, new), new)
         self._old, self._new, self._record, self._problems = old, new, record, problems
         self._expected = np.frombuffer(old.data, np.uint8).copy()
@@ -67,9 +69,13 @@ class Comparison:
             added += [_offsets(new, part) for part in (frames.section, frames.header)]
         for part in (*vacated, *_HEADER_FIELDS):
             self._expected[part.start : part.stop] = 0
-        for part in added:
+        if any(s.size and s.offset + s.size > record.recipe.start > 0 for s in new.loads):
+            raise Damage("the record puts its recipe among the segments")
+        for part in (*added, record.recipe):
             self._found[part.start : part.stop] = 0
         self._compare_bytes()
+        if not self._has_digest and not self._problems.count:
+            self._problems.add(None, "the hash in the record is not that of this original")
 
     def _compare(self, expected: Bytes, offset: int) -> None:
         found = self._found[offset:][: len(expected)]
@@ -93,9 +99,10 @@ class Comparison:
         ends += [s.offset + s.size for s in old.segments if s.size and s.type != elf.PT_NULL]
         ends += [s.offset + s.size for s in old.sections if s.in_file]
         # What lies before this offset has stayed. The new segment may be in the padding.
-        kept = max([segment.offset, *(part.start for part in _section_tables(new)[:1])])
-        if not new.sections and len(new.data) == len(old.data):
-            kept = len(old.data)
+        recipe = self._record.recipe
+        kept = max([segment.offset, *(p.start - len(recipe) for p in _section_tables(new)[:1])])
+        if not new.sections and len(new.data) - len(recipe) == len(old.data):
+            kept = recipe.start if recipe else len(old.data)
         # A file without section headers may keep what follows it in place.
         trailer = self._expected[max(*ends, min(kept, len(old.data))) :].copy()
         self._compare(trailer, len(new.data) - len(trailer))
@@ -142,7 +149,7 @@ class Comparison:
         )
 
     def _corresponds(self, before: Segment, after: Segment) -> bool:
-        if before == after:
+        if before == after or (before.type, after) == (_PT_GNU_SFRAME, before._replace(type=0)):
             return True
         if (before.type, before.flags, before.alignment) != (*after[:2], after.alignment):
             return False
@@ -252,9 +259,7 @@ def _filled_like(old: Binary, new: Binary) -> Binary:
         return old
 
     def moves(part: Segment | Section) -> bool:
-        if isinstance(part, Segment):
-            return part.size > 0
-        return part.in_file or not part.flags & elf.SHF_ALLOC
+        return part.size > 0 if isinstance(part, Segment) else part.in_file
 
     data = _spread(old, last, size - last.size + LARGEST_PAGE - 1 & -LARGEST_PAGE, moves)
     sizes = old.segment_table.start + 56 * old.segments.index(last) + 32

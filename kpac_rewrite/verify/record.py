@@ -25,6 +25,7 @@ _FIRST_PROVED = 2
 _FORMAT_1 = struct.Struct("<8sHBBIIIQQQQII")
 _TAGS = (b"HEAD", b"TYPE", b"SITE", b"GUAR")
 _SYSCALLS = b"SYSC"
+_ORIGIN = struct.Struct("<32sQI12s")
 _HEAD, _HEAD_WITH_FRONT = struct.Struct("<BBHIQQQQ"), struct.Struct("<BBHIQQQQQQ")
 _TYPE = np.dtype(
     [("word", "<u4"), *((name, "u1") for name in ("kind", "form", "reason", "window"))]
@@ -97,6 +98,11 @@ class Record:
     syscalls: list[tuple[Syscall, int]] | None
     """With --bind-syscalls: each, and the word that its branch has replaced."""
     strict_syscalls: bool
+    digest: bytes | None
+    """The SHA-256 of the original. Release 0.1.0 wrote none, nor a recipe."""
+    recipe: range
+    """In file offsets."""
+    release: str
 
     @property
     def claims_proof(self) -> bool:
@@ -104,8 +110,8 @@ class Record:
         return self.version >= _FIRST_PROVED
 
 
-_Parts = tuple[tuple[int, ...], memoryview, Sites, int, memoryview | None]
-"""The fields of HEAD, the guards, the sites, the size of the record, and SYSC."""
+_Parts = tuple[tuple[int, ...], memoryview, Sites, int, dict[bytes, memoryview]]
+"""The fields of HEAD, the guards, the sites, the size of the record, and its chunks."""
 
 
 def read_record(binary: Binary) -> Record | None:
@@ -118,7 +124,11 @@ def read_record(binary: Binary) -> Record | None:
     version = int.from_bytes(binary.read(start + 8, 2, "the record"), "little")
     if version > _NEWEST:
         raise _newer(f"in format {version}")
-    head, guards, sites, size, calls = (_format_2 if version == 2 else _format_1)(binary, start)
+    head, guards, sites, size, chunks = (_format_2 if version == 2 else _format_1)(binary, start)
+    calls, origin = chunks.get(_SYSCALLS), chunks.get(b"orig")
+    if origin is not None and len(origin) < _ORIGIN.size:
+        raise Damage("a chunk of the record has the wrong size", start)
+    digest, recipe, length, release = _ORIGIN.unpack_from(origin) if origin else (None, 0, 0, b"")
     mode, scope, flags, notices, original_size, entry, *places = head
     parts = sorted(pair for pair in zip(places[::2], places[1::2], strict=True) if pair[1])
     numbers = ((sites.kind, Kind), (sites.form, Form), (sites.reason, Reason))
@@ -151,6 +161,9 @@ def read_record(binary: Binary) -> Record | None:
         sites=sites,
         syscalls=None if calls is None else _syscalls(calls, start),
         strict_syscalls=calls is not None and bool(calls[2]),
+        digest=digest,
+        recipe=range(recipe, recipe + length),
+        release=release.rstrip(b"\0").decode("ascii", "replace") or "0.1.0",
     )
 
 
@@ -193,7 +206,7 @@ def _format_1(binary: Binary, start: int) -> _Parts:
         window=np.where(call, codes >> 2, 0),
     )
     size = _FORMAT_1.size + len(body)
-    return (*fields[2:6], *fields[7:11]), body[:guards_size], sites, size, None
+    return (*fields[2:6], *fields[7:11]), body[:guards_size], sites, size, {}
 
 
 def _format_2(binary: Binary, start: int) -> _Parts:
@@ -217,7 +230,7 @@ def _format_2(binary: Binary, start: int) -> _Parts:
     rows = rows[numbers]
     columns = (ints(rows[name]) for name in ("kind", "form", "reason", "window"))
     sites = Sites(addresses, rows["word"], *columns)
-    return fields.unpack_from(head), guards, sites, size, chunks.get(_SYSCALLS)
+    return fields.unpack_from(head), guards, sites, size, chunks
 
 
 def _chunks(data: memoryview, where: int) -> dict[bytes, memoryview]:

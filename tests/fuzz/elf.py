@@ -26,6 +26,8 @@ def exercise(sample, data, options):
     """Whether the file was accepted or refused. Anything else is raised."""
     with suppress(KpacError):
         verify(data, sample.original)
+    with suppress(KpacError):
+        kpac_rewrite.restore(data)
     try:
         if sample.original:
             stored = kpac_rewrite.inspect(data, options, detail=True)
@@ -39,4 +41,5 @@ def exercise(sample, data, options):
             kpac_rewrite.inspect(output, detail=True)
         with suppress(KpacError):
             verify(output, data)
+        assert bytes(kpac_rewrite.restore(output).data) == data
     return "accepted"

@@ -2,8 +2,8 @@
 
 import io
 import logging
+import os
 import re
-import struct
 import zipfile
 
 import numpy as np
@@ -24,7 +24,7 @@ from kpac_rewrite import (
     inspect,
 )
 from kpac_rewrite.elf.image import MAX_SIZE
-from kpac_rewrite.elf.writer import Writer
+from kpac_rewrite.verify import verify
 from tests.rewriter import helpers, kinds
 from tests.rewriter.helpers import PROGRAMS, VARIANTS
 from tests.support.tools import REPOSITORY, cross_compile
@@ -130,14 +130,20 @@ def test_a_zip_archive_stays_at_the_end(original):
     with zipfile.ZipFile(archive, "w") as writer:
         writer.writestr("member", "payload")
     output = bytes(harden(original + archive.getvalue()).data)
-    assert (
-        output
-        == bytes(harden(original).data).replace(
-            struct.pack("<Q", len(original)), struct.pack("<Q", len(original) + archive.tell()), 1
-        )
-        + archive.getvalue()
-    )
+    assert output.endswith(archive.getvalue())
+    assert not verify(output, original + archive.getvalue()).problems
     assert zipfile.ZipFile(io.BytesIO(output)).read("member") == b"payload"
+
+
+def test_a_setuid_file_does_not_become_the_callers(original, tmp_path):
+    path = tmp_path / "program"
+    path.write_bytes(original)
+    owner = os.getuid() or 1000
+    os.chown(path, owner, -1)
+    path.chmod(0o4755)
+    for target in (tmp_path / "copy", path):
+        harden_file(path, target)
+        assert (target.stat().st_uid, target.stat().st_mode & 0o7777) == (owner, 0o4755)
 
 
 def test_other_appended_data_is_refused(original):
@@ -196,13 +202,12 @@ def test_the_documented_example_runs(original, tmp_path, monkeypatch, capsys):
     assert all(hasattr(kpac_rewrite, name) for name in kpac_rewrite.__all__)
 
 
-def test_inspect_plans_all_and_writes_nothing(original, monkeypatch, caplog):
+def test_inspect_plans_all_in_the_documented_passes(original, caplog):
     output, coverage = harden(original)
-    monkeypatch.delattr(Writer, "write")
     with caplog.at_level(logging.DEBUG, "kpac_rewrite.timing"):
         planned = inspect(original)
     assert (planned.hardened_size, planned.sites.tolist()) == (len(output), coverage.sites.tolist())
 
-    passes = [record.args[0] for record in caplog.records] + ["write"]
+    passes = [record.args[0] for record in caplog.records]
     manual = (REPOSITORY / "docs/development.md").read_text().split("## The passes")[1]
     assert re.findall(r"^\| (\w+) \| `", manual.split("\n#")[0], re.MULTILINE) == passes

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from kpac_rewrite import Form, Notice, Options, harden_file
+from kpac_rewrite import Form, Notice, Options, harden_file, restore
 from kpac_rewrite.verify import verify
 from tests.cli.helpers import put
 from tests.rewriter import helpers, kinds
@@ -98,6 +98,13 @@ def test_verify_accepts_it(directory, hardened, kind):
     for mode in MODES:
         data = hardened[kind, mode][0].read_bytes()
         assert not verify(data, (directory / kind).read_bytes()).problems
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_is_restored_bit_for_bit(directory, hardened, kind):
+    for mode in MODES:
+        restored = restore(hardened[kind, mode][0].read_bytes())
+        assert bytes(restored.data) == (directory / kind).read_bytes()
 
 
 @pytest.mark.guest

@@ -138,6 +138,18 @@ def test_a_program_that_copies_itself_as_bun_does_gets_no_segment(tmp_path):
     assert "Bun overwrites this segment" in verify(old).problems[0].text
 
 
+def test_no_program_header_leads_a_tracer_to_the_stale_sframe_table(tmp_path):
+    def types(data):
+        return [segment["p_type"] for segment in parse(data).iter_segments()]
+
+    flags = ("-mbranch-protection=none", "-Wa,--gsframe")
+    original = cross_compile(WORK, tmp_path / "work", *flags).read_bytes()
+    hardened = bytes(harden(original, Options(add_signing=True)).data)
+    sframe = {"PT_GNU_SFRAME", 0x6474E554}
+    assert sframe & {*types(original)} and not sframe & {*types(hardened)}
+    assert not verify(hardened, original).problems
+
+
 def many_frames(path, *flags):
     """Eight functions with one frame size, and 600 that each need stubs of their own."""
     sizes = {f"common{n}": 16 for n in range(8)}

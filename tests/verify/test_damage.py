@@ -419,7 +419,7 @@ def bti_kept(s):
 
 @damage("site table is cut short")
 def site_table_cut_short(s):
-    s.put(s.record + s.word(s.record + 12) - 9, b"\x80")
+    s.put(s.record + s.data[s.offset(s.record) :].index(b"GUAR") - 1, b"\x80")
     return s.record
 
 
