@@ -135,7 +135,7 @@ def bind(
     states, unwind = dict[int, tuple[Cie, State]](), set[int]()
     for at in {*found.numbers, *(at for each in found.bypasses.values() for at in each)} - unfit:
         if found.doubt[at] == Reason.NONE and at not in untouched:
-            if state := _state(binary, facts, at):
+            if state := unwind_state(binary, facts, at):
                 states[at] = state
             if not state or suits_detour(state[1]):
                 unwind.add(at)
@@ -229,7 +229,8 @@ def _can_move(binary: Binary, position: int) -> bool:
     return bool(is_plain and not reads & mask(X30) and not writes & mask(FP, X30, SP))
 
 
-def _state(binary: Binary, facts: Facts, at: int) -> tuple[Cie, State] | None:
+def unwind_state(binary: Binary, facts: Facts, at: int) -> tuple[Cie, State] | None:
+    """None without an FDE."""
     tables, fde = binary.tables, facts.regions.fde[facts.regions.at(ints([at]))[0]]
     if fde < 0:
         return None

@@ -20,6 +20,7 @@ CASES = {
     "resolver": ["-DRESOLVER"],
     "library-resolver": ["-DRESOLVER", "-shared", "-fPIC"],
     "library-constructor": ["-shared", "-fPIC"],
+    "library-with-neither": ["-DNEITHER", "-shared", "-fPIC", "-nostartfiles"],
 }
 
 
@@ -82,9 +83,10 @@ def test_guarded_code_runs_on_the_patched_kernel(programs, shell_root, tmp_path)
     assert {key: result.status for key, result in results.items()} == dict.fromkeys(commands, 42)
 
 
-def resolvers(tmp_path, count, first=""):
+def resolvers(tmp_path, count, first="", signed="", last=""):
     """A library with so many IFUNC resolvers, which each sign after the instruction `first`."""
-    body = f"{first}; paciasp; str x30, [sp, #-16]!; ldr x30, [sp], #16; autiasp; ret"
+    body = f"{first}; paciasp; {signed}; str x30, [sp, #-16]!; ldr x30, [sp], #16; "
+    body += f"autiasp; {signed}; ret; {last}"
     lines = [f".globl f{n}; .type f{n}, %gnu_indirect_function; f{n}: {body}" for n in range(count)]
     (tmp_path / "resolvers.S").write_text("\n".join([*lines, ""]))
     path = cross_compile(tmp_path / "resolvers.S", tmp_path / "library", "-shared", "-nostdlib")
@@ -98,5 +100,15 @@ def test_any_number_of_resolvers_get_a_guard(tmp_path):
     assert not verify(bytes(data)).problems
 
 
-def test_a_resolver_that_can_have_no_guard_gets_a_warning(tmp_path):
-    assert Notice.UNGUARDED in resolvers(tmp_path, 1, "adr x0, .").coverage.notices
+def test_a_resolver_that_can_have_no_guard_gets_one_where_it_signs(tmp_path):
+    data, coverage = resolvers(tmp_path, 1, "adr x0, .")
+    record = read_record(Image(data))[0]
+    assert record.guards["address"].tolist() == record.sites["address"][:1].tolist()
+    assert Notice.UNGUARDED not in coverage.notices and not verify(bytes(data)).problems
+
+
+def test_a_site_that_can_have_none_either_gets_a_warning(tmp_path):
+    """A guard's unwind rules are those of a function's entry."""
+    framed = ".cfi_startproc; adr x0, .; .cfi_register x19, x1"
+    data, coverage = resolvers(tmp_path, 1, framed, ".cfi_negate_ra_state", ".cfi_endproc")
+    assert Notice.UNGUARDED in coverage.notices and not len(read_record(Image(data))[0].guards)

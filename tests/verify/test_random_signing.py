@@ -91,7 +91,9 @@ class Kernel:
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    rng, directory, lines = random.Random(0), tmp_path_factory.mktemp("random"), []
+    rng, directory = random.Random(0), tmp_path_factory.mktemp("random")
+    # Without a constructor each svc that signs would get a guard, which lies outside .text.
+    lines = [".globl _init", "_init: nop; ret"]
     for name, body in [("leaf", ["ret"]), *((name, function(rng)) for name in NAMES)]:
         lines += [f".type {name}, %function", f"{name}:", *body, f".size {name}, . - {name}"]
     (directory / "random.S").write_text("\n".join([*lines, ""]))

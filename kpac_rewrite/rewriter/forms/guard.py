@@ -2,7 +2,8 @@
 
 A program checks at its entry point, and every stub checks before it traps. That leaves an svc in
 place that runs before any entry point: in the loader, a constructor or an IFUNC resolver. Such
-functions get a guard in front, where their first instruction can move.
+functions get a guard in front. Where that cannot be, or a library has no constructor to put one on,
+each svc that signs gets a guard of its own.
 """
 
 from __future__ import annotations
@@ -13,11 +14,13 @@ from dataclasses import replace
 import numpy as np
 
 from ...aarch64 import decoder, opcodes
+from ...analysis.binary import Binary
 from ...analysis.windows import extent, frame_use
 from ...arrays import Bools, Ints, covered, distinct, ints, member, one_of
-from ...coverage import Form, Kind
+from ...coverage import Form, Kind, Reason
 from ...elf import dynamic as dt
 from ...elf.image import MAX_ADDRESS
+from ..bindings import unwind_state
 from ..plan import Plan
 from . import svc
 from .hop import in_reach
@@ -29,38 +32,65 @@ ENTRY, GUARD = "entry", "guard"
 
 def most_guards(plan: Plan) -> int:
     """How many the plan would want if all its requests came to be traps."""
-    return len(distinct(*_early_code(plan, plan.requests)))
+    return len(distinct(*_early_code(plan, plan.requests), _guards(plan, None)[0]))
 
 
 def add_guards(plan: Plan, block: range) -> Plan:
     """``block`` is where the stubs will be."""
     if plan.subject.options.runs_anywhere or not plan.requests.any():
         return plan
+    binary, (guards, unguarded) = plan.subject.binary, _guards(plan, block)
+    checks_entry = binary.is_program and _entry(binary) not in guards and not plan.is_strict
+    return replace(plan, guards=guards, unguarded=unguarded, checks_entry=checks_entry)
+
+
+def _entry(binary: Binary) -> int:
+    return (binary.image.header.e_entry % MAX_ADDRESS - binary.code.base) // 4
+
+
+def _guards(plan: Plan, block: range | None) -> tuple[Ints, bool]:
+    """Their positions, and whether some code can still trap first. No block is one in reach."""
     binary, sites, traps = plan.subject.binary, plan.sites, plan.form == Form.SVC
-    code, (needed, constructors) = binary.code, _early_code(plan, traps)
-    guards = distinct(needed, constructors)
+    needed, constructors = _early_code(plan, traps)
+    early = distinct(needed, constructors)
+    guards = early[_can_move(plan, early, block)]
     # A function that begins with a save has a stub there already, and that checks the kernel.
-    saves = guards[member(sites.position[sites.added & plan.requests], guards)]
+    checked = distinct(guards, early[member(sites.position[sites.added & plan.requests], early)])
+    needed = needed[needed != _entry(binary)] if binary.is_program else needed
+    # One guarded constructor is enough, since they run one after the other.
+    starts_checked = binary.is_program or _is_loader(binary) or member(checked, constructors).any()
+    if not traps.any() or (starts_checked and member(checked, needed).all()):
+        return guards, False
+
+    signs = traps & (plan.kind == Kind.SIGN)
+    # A site that has lost its stub for want of room would only take more as a guard.
+    at = sites.position[signs & ~sites.sp_borrowed & (plan.reason != Reason.OUT_OF_REACH)]
+    states = (unwind_state(binary, plan.subject.facts, each) for each in at.tolist())
+    at = at[np.array([not state or state[1].is_entry for state in states], bool)]
+    at = at[_can_move(plan, at, block)]
+    return distinct(guards, at), len(at) < int(signs.sum())
+
+
+def _is_loader(binary: Binary) -> bool:
+    return binary.has_entry and not binary.is_program and dt.DT_NEEDED not in binary.dynamic.tags
+
+
+def _can_move(plan: Plan, guards: Ints, block: range | None) -> Bools:
+    binary, sites, code = plan.subject.binary, plan.sites, plan.subject.binary.code
     words = code.at(guards)
     seen = frame_use(words)
-    movable = seen.movable & (seen.sp_change == 0) & ~decoder.is_adrp(words)
+    movable: Bools = seen.movable & (seen.sp_change == 0) & ~decoder.is_adrp(words)
     movable &= ~decoder.is_multiply_accumulate(words)
     movable &= not binary.dynamic.has_text_relocations
     movable |= one_of(words, (opcodes.NOP, opcodes.BTI_C, opcodes.BTI_JC))
-    movable |= member(sites.position[traps], guards)
+    movable |= member(sites.position[plan.form == Form.SVC], guards)
     slid = plan.form == Form.CALL
     first, last = extent(sites.position[slid], plan.kind[slid] == Kind.SIGN, plan.window[slid])
-    movable &= ~covered(first, last + 1, guards) & in_reach(code.address(guards), block)
+    movable &= ~covered(first, last + 1, guards)
+    if block is not None:
+        movable &= in_reach(code.address(guards), block)
     movable &= ~plan.subject.selection.frozen[plan.subject.facts.regions.at(guards)]
-    guards = guards[movable]
-    entry = (binary.image.header.e_entry % MAX_ADDRESS - code.base) // 4
-    is_program = binary.is_program
-    checks_entry = is_program and entry not in guards and not plan.is_strict
-    checked = distinct(guards, saves)
-    # One guarded constructor is enough, since they run one after the other.
-    unguarded = not member(checked, needed[needed != entry] if is_program else needed).all()
-    unguarded |= len(constructors) > 0 and not member(checked, constructors).any()
-    return replace(plan, guards=guards, unguarded=unguarded, checks_entry=checks_entry)
+    return movable
 
 
 def _early_code(plan: Plan, traps: Bools) -> tuple[Ints, Ints]:
@@ -69,8 +99,7 @@ def _early_code(plan: Plan, traps: Bools) -> tuple[Ints, Ints]:
     code, dynamic = binary.code, binary.dynamic
     is_program = binary.is_program
     early, constructors, resolvers = list[int](), list[int](), ints()
-    if binary.has_entry and not is_program and dt.DT_NEEDED not in dynamic.tags:
-        # A loader, which needs its e_entry to tell when it is run by name.
+    if _is_loader(binary):  # It needs its e_entry to tell when it is run by name.
         early.append(binary.image.header.e_entry)
     if is_program and binary.image.section(b".gnu_debugdata"):
         # elfutils shifts the symbols of MiniDebugInfo by as much as e_entry has changed.

@@ -1,4 +1,4 @@
-/* Signed code that runs before any entry point: an IFUNC resolver and a constructor. */
+/* Signed code that runs before any entry point: an IFUNC resolver or a constructor; or NEITHER. */
 __attribute__((noinline)) static int one(void)
 {
 	static volatile int value = 1;
@@ -14,7 +14,7 @@ static int (*resolve(void))(void)
 
 static int chosen(void) __attribute__((ifunc("resolve")));
 int (*volatile pointer)(void) = chosen;
-#else
+#elif !defined(NEITHER)
 static volatile int constructed;
 
 __attribute__((constructor)) static void construct(void)
