@@ -6,11 +6,16 @@
  *   loader.c   follows the loader's lists of objects, and takes each new one through the rest
  *   object.c   reads its program headers
  *   plan.c     walks its functions (frames.c), and has each one proved (events.c, proof.c)
+ *   hashed.c   finds the objects that must not change
  *   stubs.c    writes the stubs and their unwind table
- *   patch.c    changes a copy of the code, and swaps that in
+ *   patch.c    changes the code
  *
  * It runs before the C library is ready, and later inside dlopen. So it makes its own system calls,
  * and allocates nothing but mappings. The loader's lock keeps it to one thread at a time.
+ *
+ * By the time of a dlopen the program may have a seccomp filter, and limits on its memory. So all
+ * but start.c and messages.c keep to the loader's own system calls and flags, and map no more than
+ * they use: after mlockall, even a page that is never touched counts.
  */
 #ifndef LIBKPAC_H
 #define LIBKPAC_H
@@ -31,6 +36,11 @@ static inline bool contains(struct range range, uintptr_t address)
 {
 	return address - range.start < range.end - range.start;
 }
+
+/* A `const char *` result is NULL, or else why an object stays unprotected. */
+#define OUT_OF_MEMORY	"there is no memory left"
+#define MAY_NOT_EXECUTE	"it may not make memory executable; harden it with kpac-rewrite"
+#define CANNOT_OPEN	"its file cannot be opened; harden it with kpac-rewrite"
 
 /* start.c */
 
@@ -57,49 +67,6 @@ static inline uintptr_t page_end(uintptr_t address)
 	return page_start(address + settings.page_size - 1);
 }
 
-/* object.c */
-
-#define MAX_SEGMENTS 4
-
-enum form { FORM_LEAN, FORM_SAVING, FORM_SVC, FORM_SKIPPED, FORM_STRIP, FORMS };
-
-struct statistics {
-	size_t sites[FORMS];
-	uint64_t nanoseconds;
-};
-
-struct object {
-	const char *name;
-	uintptr_t bias;
-	const Elf64_Phdr *headers;
-	size_t header_count;
-	bool is_hardened;
-	uintptr_t eh_frame_hdr;
-
-	size_t segment_count;
-	struct segment {
-		struct range code;	/* An executable PT_LOAD, in whole pages. */
-		struct range functions;	/* From the first in it to the end of the last. */
-		uintptr_t copy;		/* Its patched copy, until that is swapped in. */
-	} segments[MAX_SEGMENTS];
-
-	struct range stubs;
-	struct statistics statistics;
-};
-
-static inline uint32_t *in_copy(const struct segment *segment, const uint32_t *code)
-{
-	return (uint32_t *)((uintptr_t)code - segment->code.start + segment->copy);
-}
-
-/* Here and below, a `const char *` result is NULL, or else why the object stays unprotected. */
-#define OUT_OF_MEMORY	"there is no memory left"
-#define MAY_NOT_EXECUTE	"it may not make memory executable; harden it with kpac-rewrite"
-
-const char *read_object(struct object *object, const struct link_map *map);
-struct range loaded_around(const struct object *object, uintptr_t address);
-const Elf64_Dyn *find_tag(const Elf64_Dyn *dynamic, Elf64_Sxword tag);
-
 /* plan.c */
 
 enum site_kind { SITE_SIGN, SITE_CHECK, SITE_CHECK_AND_RETURN, SITE_XPACLRI, SITE_AUTIA1716 };
@@ -113,7 +80,10 @@ enum {
 
 struct site {
 	const uint32_t *code;
-	uint32_t function;	/* Its index in the object's table of FDEs. */
+	union {
+		uint32_t function;	/* Its index in the object's table of FDEs. */
+		uint32_t word;		/* Once the stubs are made: its new word, or 0 if it stays. */
+	};
 	uint16_t kind;
 	uint16_t spare_if;	/* The flag with which its function has x16 and x17 spare here. */
 };
@@ -129,16 +99,68 @@ static inline bool is_strip(const struct site *site)
 	return site->kind >= SITE_XPACLRI;
 }
 
+struct object;
+
 const char *make_plan(struct plan *plan, struct object *object, struct range stack);
+
+/* object.c */
+
+#define MAX_SEGMENTS 4
+
+enum form { FORM_LEAN, FORM_SAVING, FORM_SVC, FORM_SKIPPED, FORM_STRIP, FORMS };
+
+struct statistics {
+	size_t sites[FORMS];
+	uint64_t nanoseconds;
+};
+
+struct object {
+	const char *name, *path;
+	uintptr_t bias;
+	const Elf64_Phdr *headers;
+	size_t header_count;
+	bool is_hardened;
+	uintptr_t eh_frame_hdr;
+
+	size_t segment_count;
+	struct segment {
+		struct range code;	/* An executable PT_LOAD, in whole pages. */
+		struct range functions;	/* From the first in it to the end of the last. */
+		size_t offset;		/* Of the code in the file. */
+		bool is_writable;
+	} segments[MAX_SEGMENTS];
+
+	struct plan plan;
+	uint32_t *hook;
+	struct range stubs;
+	struct statistics statistics;
+};
+
+static inline bool is_in_code(const struct object *object, const uint32_t *code)
+{
+	for (size_t i = 0; i < object->segment_count; i++)
+		if (contains(object->segments[i].code, (uintptr_t)code))
+			return true;
+	return false;
+}
+
+const char *read_object(struct object *object, const struct link_map *map);
+struct range loaded(const struct object *object, const Elf64_Phdr *header);
+struct range loaded_around(const struct object *object, uintptr_t address);
+const Elf64_Dyn *find_tag(const Elf64_Dyn *dynamic, Elf64_Sxword tag);
+
+/* hashed.c */
+
+bool hashes_itself(const struct object *object);
 
 /* stubs.c */
 
-/* Makes the stubs, and writes each site's new word to the copy of its segment. */
-const char *write_sites(struct object *object, const struct plan *plan);
+/* Also gives each site of the plan its new word. */
+const char *make_stubs(struct object *object);
 
 /* patch.c */
 
-const char *prepare_patch(struct object *object, struct range stack, const uint32_t *hook);
+const char *prepare_patch(struct object *object, struct range stack, uint32_t *hook);
 const char *commit_patch(struct object *object);
 void discard_patch(struct object *object);
 

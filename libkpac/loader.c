@@ -11,7 +11,7 @@
 #include <sys/auxv.h>
 #include <time.h>
 
-#define MAX_OBJECTS	4096
+#define PER_BATCH	128
 #define PAGE_SHIFT	12
 #define START_BITS	36
 
@@ -27,13 +27,26 @@ extern Elf64_Dyn _DYNAMIC[];
 
 static const struct namespace *first_namespace;
 
-/* The objects that have been dealt with, for better or worse. */
-static struct known {
+/* An object that has been dealt with, for better or worse. */
+struct known {
 	const Elf64_Dyn *dynamic;	/* NULL in a free entry. */
 	uint64_t stubs;			/* Their start and size in one word, for other threads to read. */
 	bool is_loaded;
-} known[MAX_OBJECTS];
-static size_t known_count;
+};
+
+/* Other threads read these without a lock, so none is ever freed. */
+static struct batch {
+	struct known entries[PER_BATCH];
+	size_t used;
+	struct batch *next;
+} first_batch;
+
+#define READ(shared) __atomic_load_n(&(shared), __ATOMIC_ACQUIRE)
+
+#define for_each_known(entry) \
+	for (struct batch *batch = &first_batch; batch; batch = READ(batch->next)) \
+		for (struct known *entry = batch->entries, *end = entry + READ(batch->used); \
+		     entry < end; entry++)
 
 struct newcomer {
 	struct known *known;
@@ -42,7 +55,7 @@ struct newcomer {
 
 static struct range stubs_of(const struct known *entry)
 {
-	uint64_t packed = __atomic_load_n(&entry->stubs, __ATOMIC_ACQUIRE);
+	uint64_t packed = READ(entry->stubs);
 	uintptr_t start = (packed & ((1UL << START_BITS) - 1)) << PAGE_SHIFT;
 
 	return (struct range){ start, start + (packed >> START_BITS << PAGE_SHIFT) };
@@ -58,8 +71,8 @@ static void set_stubs(struct known *entry, struct range stubs)
 /* May run in any thread, and in a signal handler. */
 struct range stubs_around(uintptr_t address)
 {
-	for (size_t i = __atomic_load_n(&known_count, __ATOMIC_ACQUIRE); i--;) {
-		struct range stubs = stubs_of(&known[i]);
+	for_each_known(entry) {
+		struct range stubs = stubs_of(entry);
 
 		if (contains(stubs, address))
 			return stubs;
@@ -69,9 +82,9 @@ struct range stubs_around(uintptr_t address)
 
 static struct known *find_known(const Elf64_Dyn *dynamic)
 {
-	for (size_t i = 0; i < known_count; i++)
-		if (known[i].dynamic == dynamic)
-			return &known[i];
+	for_each_known(entry)
+		if (entry->dynamic == dynamic)
+			return entry;
 	return NULL;
 }
 
@@ -79,9 +92,15 @@ static struct known *add_known(const Elf64_Dyn *dynamic)
 {
 	struct known *entry = find_known(NULL);
 
-	if (!entry && known_count < MAX_OBJECTS) {
-		entry = &known[known_count];
-		__atomic_store_n(&known_count, known_count + 1, __ATOMIC_RELEASE);
+	for (struct batch *batch = &first_batch; batch && !entry; batch = batch->next) {
+		if (batch->used < PER_BATCH) {
+			entry = &batch->entries[batch->used];
+			__atomic_store_n(&batch->used, batch->used + 1, __ATOMIC_RELEASE);
+		} else if (!batch->next) {
+			struct range memory = map_memory(0, sizeof(*batch));
+
+			__atomic_store_n(&batch->next, (struct batch *)memory.start, __ATOMIC_RELEASE);
+		}
 	}
 	if (entry)
 		entry->dynamic = dynamic;
@@ -106,7 +125,7 @@ static size_t take_stock(void)
 		else
 			count++;
 	}
-	for (struct known *entry = known; entry < known + known_count; entry++) {
+	for_each_known(entry) {
 		if (!entry->is_loaded) {
 			struct range stubs = stubs_of(entry);
 
@@ -124,7 +143,7 @@ static uint64_t now(void)
 	struct timespec time = {};
 
 	if (settings.statistics)
-		system_call(SYS_clock_gettime, CLOCK_MONOTONIC, (long)&time, 0, 0, 0);
+		system_call(SYS_clock_gettime, CLOCK_THREAD_CPUTIME_ID, (long)&time, 0, 0, 0, 0);
 	return time.tv_sec * 1000000000UL + time.tv_nsec;
 }
 
@@ -143,7 +162,7 @@ static struct newcomer *meet_newcomers(struct newcomer *next)
 			continue;
 		*next = (struct newcomer){ add_known(map->l_ld), {} };
 		if (!next->known) {
-			left_unprotected(map->l_name, "over 4,096 objects are loaded");
+			left_unprotected(map->l_name, OUT_OF_MEMORY);
 			continue;
 		}
 		if (needs_no_patch(map))
@@ -159,17 +178,21 @@ static struct newcomer *meet_newcomers(struct newcomer *next)
 
 /* All or none: one object's frames may meet another's unwinder. */
 static const char *patch_all(struct newcomer *first, struct newcomer *end, struct range stack,
-			     const uint32_t *hook, const char **culprit)
+			     uint32_t *hook, const char **culprit)
 {
 	const char *cause = NULL;
+	bool follows_loader = !hook;
 
 	for (struct newcomer *each = first; each < end && !cause; each++) {
 		uint64_t start = now();
 
 		*culprit = each->object.name;
 		cause = prepare_patch(&each->object, stack, hook);
+		follows_loader |= each->object.hook != NULL;
 		each->object.statistics.nanoseconds = now() - start;
 	}
+	if (!cause && !follows_loader)
+		cause = "its loader cannot be patched; harden it with kpac-rewrite";
 	if (cause) {
 		for (struct newcomer *each = first; each < end; each++)
 			discard_patch(&each->object);
@@ -191,7 +214,7 @@ static const char *patch_all(struct newcomer *first, struct newcomer *end, struc
 }
 
 /* Only at the start is there a `hook` to set, or a `stack` on which an object has frames. */
-static void patch_newcomers(struct range stack, const uint32_t *hook)
+static void patch_newcomers(struct range stack, uint32_t *hook)
 {
 	size_t count = take_stock();
 	const char *cause = OUT_OF_MEMORY, *culprit = settings.program;
@@ -199,7 +222,7 @@ static void patch_newcomers(struct range stack, const uint32_t *hook)
 
 	if (!count)
 		return;
-	memory = map_memory(0, count * sizeof(struct newcomer), 0);
+	memory = map_memory(0, count * sizeof(struct newcomer));
 	if (memory.start) {
 		struct newcomer *first = (struct newcomer *)memory.start;
 
@@ -240,9 +263,9 @@ static bool came_by_dlopen(const struct r_debug *debug)
 	return true;
 }
 
-static const uint32_t *find_hook(const struct r_debug *debug)
+static uint32_t *find_hook(const struct r_debug *debug)
 {
-	const uint32_t *code = (const uint32_t *)debug->r_brk;
+	uint32_t *code = (uint32_t *)debug->r_brk;
 
 	while (code && (*code == BTI_C || *code == NOP))
 		code++;
@@ -251,7 +274,7 @@ static const uint32_t *find_hook(const struct r_debug *debug)
 
 void protect_process(struct range stack)
 {
-	const uint32_t *hook;
+	uint32_t *hook;
 
 	first_namespace = find_namespaces();
 	if (!first_namespace)

@@ -54,7 +54,7 @@ static void add_number(uint64_t number)
 static void finish(void)
 {
 	add("\n");
-	system_call(SYS_write, STDERR, (long)line, end - line, 0, 0);
+	system_call(SYS_write, STDERR, (long)line, end - line, 0, 0, 0);
 	end = line;
 }
 
@@ -86,7 +86,7 @@ void left_unprotected(const char *name, const char *cause)
 	add(cause);
 	finish();
 	if (exits)
-		system_call(SYS_exit_group, EXIT_UNPROTECTED, 0, 0, 0, 0);
+		system_call(SYS_exit_group, EXIT_UNPROTECTED, 0, 0, 0, 0, 0);
 }
 
 void show_statistics(const struct object *object)

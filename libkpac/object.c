@@ -1,13 +1,15 @@
 // SPDX-License-Identifier: MIT
 /*
  * The loader's list gives only an object's bias and its dynamic table. dl_iterate_phdr would give
- * the program headers, but inside musl's dlopen it waits for a lock that the caller holds.
+ * the program headers, but inside musl's dlopen it waits for a lock that the caller holds. So
+ * the file has to tell where they are.
  */
 #include "system.h"
 
 #include <sys/auxv.h>
 
 #define RECORD_MAGIC 0x000a0d4341504b7f		/* "\x7fKPAC\r\n\0"; see docs/format.md. */
+#define READ_AT_ONCE 1024	/* More than the loaders read, so that they need pread where we do. */
 
 const Elf64_Dyn *find_tag(const Elf64_Dyn *dynamic, Elf64_Sxword tag)
 {
@@ -17,52 +19,72 @@ const Elf64_Dyn *find_tag(const Elf64_Dyn *dynamic, Elf64_Sxword tag)
 	return NULL;
 }
 
-/* They are the object's own if they agree with the loader about its dynamic table. */
-static bool try_headers(struct object *object, const struct link_map *map, uintptr_t at,
-			size_t count)
+/* An object's own headers agree with the loader about its dynamic table. */
+static bool is_own_dynamic(const struct link_map *map, const Elf64_Phdr *header)
+{
+	return header->p_type == PT_DYNAMIC && map->l_addr + header->p_vaddr == (uintptr_t)map->l_ld;
+}
+
+static bool take_headers(struct object *object, const struct link_map *map, uintptr_t at,
+			 size_t count)
 {
 	object->headers = (const Elf64_Phdr *)at;
 	object->header_count = count;
-	if (!is_readable(at, count * sizeof(Elf64_Phdr)))
-		return false;
-	for (size_t i = 0; i < count; i++)
-		if (object->headers[i].p_type == PT_DYNAMIC)
-			return map->l_addr + object->headers[i].p_vaddr == (uintptr_t)map->l_ld;
+	for (size_t i = 0; at && i < count; i++)
+		if (is_own_dynamic(map, &object->headers[i]))
+			return true;
 	return false;
 }
 
-static bool try_elf_header(struct object *object, const struct link_map *map, uintptr_t at)
+static bool find_headers(struct object *object, const struct link_map *map, long file)
 {
-	const Elf64_Ehdr *header = (const Elf64_Ehdr *)at;
+	union {
+		Elf64_Ehdr elf;
+		char bytes[READ_AT_ONCE];
+	} start = {};
+	long size = system_call(SYS_read, file, (long)&start, sizeof(start), 0, 0, 0);
+	size_t table, end;
+	uintptr_t found = 0;
+	bool is_own = false;
 
-	return at && is_readable(at, sizeof(*header)) &&
-	       *(const uint32_t *)header == *(const uint32_t *)ELFMAG &&
-	       try_headers(object, map, at + header->e_phoff, header->e_phnum);
-}
-
-/* A file that is linked for another address than 0 has its symbols near its ELF header. */
-static bool find_headers(struct object *object, const struct link_map *map)
-{
-	const Elf64_Dyn *symbols = find_tag(map->l_ld, DT_SYMTAB);
-
-	if (!map->l_prev && try_headers(object, map, getauxval(AT_PHDR), getauxval(AT_PHNUM)))
-		return true;
-	if (try_elf_header(object, map, map->l_addr))
-		return true;
-	if (!symbols)
+	if (size < (long)sizeof(start.elf))
 		return false;
-	/* glibc relocates that entry, and musl does not. */
-	for (uintptr_t bias = 0;; bias = map->l_addr) {
-		for (uintptr_t page = page_start(bias + symbols->d_un.d_ptr); is_readable(page, 1);
-		     page -= settings.page_size)
-			if (*(const uint32_t *)page == *(const uint32_t *)ELFMAG)
-				return try_elf_header(object, map, page);
-		if (bias == map->l_addr)
-			return false;
+	table = start.elf.e_phoff;
+	end = table + start.elf.e_phnum * sizeof(Elf64_Phdr);
+	for (size_t at = table; at < end; at += sizeof(Elf64_Phdr)) {
+		Elf64_Phdr header = {};
+
+		if (end <= (size_t)size)
+			__builtin_memcpy(&header, start.bytes + at, sizeof(header));
+		else
+			system_call(SYS_pread64, file, (long)&header, sizeof(header), at, 0, 0);
+		is_own |= is_own_dynamic(map, &header);
+		if (header.p_offset <= table && end - header.p_offset <= size_of(loaded(object, &header)))
+			found = loaded(object, &header).start + table - header.p_offset;
 	}
+	return is_own && take_headers(object, map, found, start.elf.e_phnum);
 }
 
-static struct range loaded(const struct object *object, const Elf64_Phdr *header)
+/* The program has no name in glibc's list, and its headers are in the auxiliary vector. */
+static const char *find_file(struct object *object, const struct link_map *map)
+{
+	bool has_name = map->l_name && *map->l_name, has_headers;
+	long file;
+
+	object->name = has_name ? map->l_name : settings.program;
+	has_headers = !map->l_prev && take_headers(object, map, getauxval(AT_PHDR), getauxval(AT_PHNUM));
+	file = open_file(object->path = has_headers ? "/proc/self/exe" : object->name);
+	if (file < 0 && has_headers)
+		file = open_file(object->path = settings.program);
+	if (file < 0)
+		return has_headers ? NULL : CANNOT_OPEN;
+	has_headers = has_headers || find_headers(object, map, file);
+	close_file(file);
+	return has_headers ? NULL : "its program headers are not in memory; harden it with kpac-rewrite";
+}
+
+/* Empty unless it is a readable PT_LOAD. */
+struct range loaded(const struct object *object, const Elf64_Phdr *header)
 {
 	uintptr_t start = object->bias + header->p_vaddr;
 	bool is_there = header->p_type == PT_LOAD && header->p_flags & PF_R;
@@ -88,12 +110,11 @@ static bool has_text_relocations(const struct link_map *map)
 
 const char *read_object(struct object *object, const struct link_map *map)
 {
-	const char *cause = NULL;
+	const char *cause;
 
-	object->name = map->l_name && *map->l_name ? map->l_name : settings.program;
 	object->bias = map->l_addr;
-	if (!find_headers(object, map))
-		return "its program headers are not in memory; harden it with kpac-rewrite";
+	if ((cause = find_file(object, map)))
+		return cause;
 
 	for (size_t i = 0; i < object->header_count; i++) {
 		const Elf64_Phdr *header = &object->headers[i];
@@ -108,8 +129,10 @@ const char *read_object(struct object *object, const struct link_map *map)
 		if (header->p_flags != (PF_R | PF_X) || object->segment_count == MAX_SEGMENTS)
 			cause = "its code is writable, unreadable or scattered; harden it with kpac-rewrite";
 		else
-			object->segments[object->segment_count++].code =
-				(struct range){ page_start(range.start), page_end(range.end) };
+			object->segments[object->segment_count++] = (struct segment){
+				.code = { page_start(range.start), page_end(range.end) },
+				.offset = page_start(header->p_offset),
+			};
 	}
 	/* Should a patch fail, the code falls back to what the file has, without those relocations. */
 	if (has_text_relocations(map))

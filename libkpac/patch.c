@@ -1,89 +1,113 @@
 // SPDX-License-Identifier: MIT
 /*
- * Code that is made writable may not be allowed to become executable again, and half a patch is a
- * crash. So the code in place is never written. MREMAP_DONTUNMAP gives a second private mapping of
- * the same file. That one is made writable, patched and made executable, and only then does one
- * mremap put it in the first one's place. It is still the file's mapping, to the kernel's log and
- * to debuggers, and its unchanged pages are still shared.
+ * An object's code is made writable, patched where it lies, and made executable again. None of it
+ * runs meanwhile: at the start there is one thread, with signals blocked, and later only new objects
+ * are patched. It stays the file's mapping, to the kernel's log and to debuggers.
+ *
+ * A policy may refuse that last step, and the code would then be lost. So it is first tried on a
+ * spare page of the same file. All else that can fail is done before a word changes, too.
  */
 #include "aarch64.h"
 #include "system.h"
 
-#define CANNOT_MOVE "its code cannot be mapped anew; it is sealed, or memory is short"
+#define CODE		(PROT_READ | PROT_EXEC)
+#define CANNOT_WRITE	"its code cannot be made writable; it is sealed, or memory is short"
 
-static struct range copy_of(const struct segment *segment)
+/* Returns the address, or a negative number. */
+static long map_file(const struct object *object, uintptr_t address, size_t size, int protection,
+		     size_t offset)
 {
-	return (struct range){ segment->copy, segment->copy + size_of(segment->code) };
+	long file = open_file(object->path);
+
+	if (file < 0)
+		return file;
+	address = system_call(SYS_mmap, address, size, protection,
+			      MAP_PRIVATE | (address ? MAP_FIXED : 0), file, offset);
+	close_file(file);
+	return address;
 }
 
-static const char *copy_segment(struct segment *segment)
+/* SELinux asks whether the mapping has been written to. */
+static const char *try_on_spare_page(const struct object *object)
 {
-	size_t size = size_of(segment->code);
-	/* The address is only a hint, but Linux refuses one that overlaps, as 0 may. */
-	long copy = system_call(SYS_mremap, segment->code.start, size, size,
-				MREMAP_MAYMOVE | KERNEL_MREMAP_DONTUNMAP, segment->code.end);
+	long start = map_file(object, 0, settings.page_size, PROT_READ | PROT_WRITE, 0);
+	struct range page = { start, start + settings.page_size };
+	bool may_execute;
 
-	if (copy < 0)
-		return CANNOT_MOVE;
-	segment->copy = copy;
-	return protect(copy_of(segment), PROT_READ | PROT_WRITE) ? NULL : CANNOT_MOVE;
+	if (start < 0)
+		return CANNOT_OPEN;
+	*(volatile char *)start = 0;
+	may_execute = protect(page, CODE);
+	unmap(page);
+	return may_execute ? NULL : MAY_NOT_EXECUTE;
 }
 
-static const char *write_copies(struct object *object, const struct plan *plan, const uint32_t *hook)
+/* If `hook` lies in this object, that word is to become a branch to loader_hook. */
+const char *prepare_patch(struct object *object, struct range stack, uint32_t *hook)
 {
-	struct segment *segment, *end = object->segments + object->segment_count;
+	const char *cause = make_plan(&object->plan, object, stack);
+	bool has_sites = object->plan.sites < object->plan.end;
+
+	object->hook = is_in_code(object, hook) ? hook : NULL;
+	if (cause || !(has_sites || object->hook))
+		return cause;
+	cause = try_on_spare_page(object);
+	if (!cause && has_sites)
+		cause = make_stubs(object);
+
+	for (size_t i = 0; i < object->segment_count && !cause; i++) {
+		struct segment *segment = &object->segments[i];
+
+		if (!contains(segment->code, (uintptr_t)hook) && !(has_sites && size_of(segment->functions)))
+			continue;
+		segment->is_writable = true;	/* Even a call that fails may have changed some of it. */
+		if (!protect(segment->code, PROT_READ | PROT_WRITE))
+			cause = CANNOT_WRITE;
+	}
+	return cause;
+}
+
+/*
+ * Another thread may have changed the policy since the trial, and the file's own code then has to
+ * do. No function lies in two segments, so each stands by itself.
+ */
+static const char *finish(struct object *object)
+{
 	const char *cause = NULL;
 
-	for (segment = object->segments; segment < end && !cause; segment++) {
-		bool has_hook = contains(segment->code, (uintptr_t)hook);
-
-		if (has_hook || (plan->sites < plan->end && size_of(segment->functions)))
-			cause = copy_segment(segment);
-		if (has_hook && !cause)
-			*in_copy(segment, hook) = B | branch_field(hook, loader_hook);
-	}
-	if (!cause && plan->sites < plan->end)
-		cause = write_sites(object, plan);
-	for (segment = object->segments; segment < end && !cause; segment++)
-		if (segment->copy && !protect(copy_of(segment), PROT_READ | PROT_EXEC))
-			cause = MAY_NOT_EXECUTE;
-	return cause;
-}
-
-/* If `hook` lies in this object, that word becomes a branch to loader_hook. */
-const char *prepare_patch(struct object *object, struct range stack, const uint32_t *hook)
-{
-	struct plan plan;
-	const char *cause = make_plan(&plan, object, stack);
-
-	if (!cause)
-		cause = write_copies(object, &plan, hook);
-	unmap(plan.memory);
-	return cause;
-}
-
-/* No function lies in two segments, so each can go in by itself. */
-const char *commit_patch(struct object *object)
-{
 	for (size_t i = 0; i < object->segment_count; i++) {
 		struct segment *segment = &object->segments[i];
-		size_t size = size_of(segment->code);
 
-		if (!segment->copy)
-			continue;
-		if (system_call(SYS_mremap, segment->copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED,
-				segment->code.start) < 0)
-			return CANNOT_MOVE;
-		segment->copy = 0;
-		__builtin___clear_cache((char *)segment->functions.start, (char *)segment->functions.end);
+		if (segment->is_writable && !protect(segment->code, CODE)) {
+			map_file(object, segment->code.start, size_of(segment->code), CODE, segment->offset);
+			cause = MAY_NOT_EXECUTE;
+		}
 	}
-	return NULL;
+	unmap(object->plan.memory);
+	return cause;
+}
+
+const char *commit_patch(struct object *object)
+{
+	for (const struct site *site = object->plan.sites; site < object->plan.end; site++)
+		if (site->word)
+			*(uint32_t *)site->code = site->word;
+	if (object->hook) {
+		*object->hook = B | branch_field(object->hook, loader_hook);
+		__builtin___clear_cache((char *)object->hook, (char *)(object->hook + 1));
+	}
+	for (size_t i = 0; i < object->segment_count; i++) {
+		struct range functions = object->segments[i].functions;
+
+		if (object->segments[i].is_writable)
+			__builtin___clear_cache((char *)functions.start, (char *)functions.end);
+	}
+	return finish(object);
 }
 
 void discard_patch(struct object *object)
 {
-	for (size_t i = 0; i < object->segment_count; i++)
-		unmap(copy_of(&object->segments[i]));
+	finish(object);
 	unmap(object->stubs);
 	object->stubs = (struct range){ 0, 0 };
 }

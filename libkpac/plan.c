@@ -3,8 +3,12 @@
 #include "proof.h"
 #include "system.h"
 
+#include <arm_neon.h>
+
 #define STORED_WITHIN	8	/* Words, after SP is copied to a register. */
 #define LONGEST_EPILOGUE 32	/* Words. */
+#define LEAST_IN_MODULE	100	/* Sites in a FIPS module. */
+#define FIRST_HINTS	0xfffffc1f	/* The bits in which nop and all sites agree. */
 
 /*
  * No unwind rule marks a strip, and a constant inside a function can look like one. It is code if
@@ -107,14 +111,6 @@ static void survey_segment(struct survey *survey, struct segment *segment, uint8
 	}
 }
 
-static bool is_in_code(const struct object *object, const uint32_t *code)
-{
-	for (size_t i = 0; i < object->segment_count; i++)
-		if (contains(object->segments[i].code, (uintptr_t)code))
-			return true;
-	return false;
-}
-
 /* Whether the register that code[0] writes is soon stored, and not on the stack. */
 static bool is_stored_away(const uint32_t *code, const uint32_t *end)
 {
@@ -170,28 +166,67 @@ static void skip_live_functions(struct survey *survey, const struct object *obje
 	}
 }
 
+static size_t most_sites(struct range code)
+{
+	uint32x4_t counts = vdupq_n_u32(0);
+
+	for (uintptr_t at = code.start; at < code.end; at += sizeof(uint32x4x4_t)) {
+		uint32x4x4_t words = vld1q_u32_x4((const uint32_t *)at);
+
+#pragma GCC unroll 4
+		for (int i = 0; i < 4; i++)
+			counts -= vceqq_u32(words.val[i] & FIRST_HINTS, vdupq_n_u32(NOP));
+	}
+	return vaddvq_u32(counts);
+}
+
+/* One that reaches into the next is skipped in any case. */
+static size_t longest_function(struct frames *frames)
+{
+	struct function last;
+	size_t size = read_function(frames, frames->count - 1, &last) ? 4 * last.words : 0;
+
+	for (size_t i = 1; i < frames->count; i++)
+		if (function_start(frames, i) - function_start(frames, i - 1) > size)
+			size = function_start(frames, i) - function_start(frames, i - 1);
+	return size / 4 < MAX_WORDS ? size / 4 : MAX_WORDS;
+}
+
+/* Up to LEAST_IN_MODULE. A library of tables has fewer, and is not worth reading through. */
+static size_t count_requests(const struct plan *plan)
+{
+	size_t count = 0;
+
+	for (const struct site *site = plan->sites; site < plan->end && count < LEAST_IN_MODULE; site++)
+		count += !is_strip(site) && !(plan->functions[site->function] & SKIPPED);
+	return count;
+}
+
+/* Its memory holds the functions' flags and the sites, and until the end here all that the proof needs. */
 const char *make_plan(struct plan *plan, struct object *object, struct range stack)
 {
-	static uint32_t states[MAX_WORDS + STATE_PADDING];
-	struct survey survey = { .states = states };
-	size_t flags_size, maps_size = 0, sites_size = 0;
+	struct survey survey = {};
+	size_t flags_size, sites_size = 0, maps_size = 0, states_size;
+	struct range scratch;
 	uint8_t *maps;
 
-	*plan = (struct plan){};
 	if (object->is_hardened || !read_frames(&survey.frames, object))
 		return NULL;
 	flags_size = (survey.frames.count + 16) & ~15UL;
 	for (size_t i = 0; i < object->segment_count; i++) {
 		maps_size += 4 * map_size(size_of(object->segments[i].code) / 4);
-		sites_size += size_of(object->segments[i].code) / 4 * sizeof(struct site);
+		sites_size += most_sites(object->segments[i].code) * sizeof(struct site);
 	}
-	plan->memory = map_memory(0, flags_size + maps_size + sites_size, 0);
+	survey.most_words = longest_function(&survey.frames);
+	states_size = (survey.most_words + STATE_PADDING) * sizeof(*survey.states);
+	plan->memory = map_memory(0, page_end(flags_size + sites_size + maps_size + states_size));
 	if (!plan->memory.start)
 		return OUT_OF_MEMORY;
 	survey.functions = plan->functions = (uint8_t *)plan->memory.start;
 	survey.functions[survey.frames.count] = SKIPPED;
-	maps = plan->functions + flags_size;
-	survey.next_site = plan->sites = (struct site *)(maps + maps_size);
+	survey.next_site = plan->sites = (struct site *)(plan->functions + flags_size);
+	maps = plan->functions + flags_size + sites_size;
+	survey.states = (uint32_t *)(maps + maps_size);
 
 	for (size_t i = 0; i < object->segment_count; i++) {
 		survey_segment(&survey, &object->segments[i], maps);
@@ -201,5 +236,16 @@ const char *make_plan(struct plan *plan, struct object *object, struct range sta
 		skip_lenders_of_frames(&survey, object, plan->sites);
 	skip_live_functions(&survey, object, stack);
 	plan->end = survey.next_site;
+
+	/* It may hold an unwinder too, whose strips are still patched. */
+	if (count_requests(plan) == LEAST_IN_MODULE && hashes_itself(object)) {
+		left_unprotected(object->name, "it is a FIPS module, which hashes its own code");
+		for (size_t i = 0; i < survey.frames.count; i++)
+			plan->functions[i] |= SKIPPED;
+	}
+	scratch = (struct range){ page_end((uintptr_t)plan->end), plan->memory.end };
+	if (size_of(scratch))
+		unmap(scratch);
+	plan->memory.end = scratch.start;
 	return NULL;
 }

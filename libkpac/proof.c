@@ -78,7 +78,7 @@ static inline int32_t depth(const struct sweep *sweep)
 static inline void add_site(struct survey *survey, const uint32_t *code, uint32_t index,
 			    enum site_kind kind, bool is_at_an_end)
 {
-	*survey->next_site++ = (struct site){ code, index, kind,
+	*survey->next_site++ = (struct site){ code, { index }, kind,
 					      is_at_an_end ? SPARE_AT_ENDS : SPARE_ANYWHERE };
 }
 
@@ -524,7 +524,7 @@ void prove(struct survey *survey, const struct function *function, uint32_t inde
 	struct site *first = survey->next_site;
 
 	if (function->signed_from != NEVER && function->signed_from && !function->has_signed_part &&
-	    function->words <= MAX_WORDS && is_proved(survey, function, index))
+	    function->words <= survey->most_words && is_proved(survey, function, index))
 		return;
 	survey->next_site = first;
 	pass_over(survey, function->code, function->code + function->words, index);

@@ -14,7 +14,8 @@ struct survey {
 	struct marks marks;
 	struct site *next_site;
 	uint8_t *functions;	/* Their flags. One more stands for all code outside them. */
-	uint32_t *states;	/* One for each word of a function. */
+	uint32_t *states;	/* One for each word of a function, */
+	size_t most_words;	/* up to so many. */
 	bool has_new_strips;
 	bool shares_frames;	/* Some autiasp may check what another function signed. */
 };

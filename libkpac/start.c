@@ -2,7 +2,7 @@
 /* The constructor. The library is linked with -z initfirst, so glibc runs it before all others. */
 #include "system.h"
 
-#include <fcntl.h>
+#include <signal.h>
 #include <sys/auxv.h>
 #include <sys/stat.h>
 
@@ -61,8 +61,18 @@ static bool has_other_threads(void)
 	struct stat task;
 
 	task.st_nlink = 0;
-	system_call(SYS_newfstatat, AT_FDCWD, (long)"/proc/self/task", (long)&task, 0, 0);
+	system_call(SYS_newfstatat, AT_FDCWD, (long)"/proc/self/task", (long)&task, 0, 0, 0);
 	return task.st_nlink > 3;
+}
+
+/* Another constructor may have set a timer too, whose handler would run code that is being patched. */
+static void protect_undisturbed(struct range stack)
+{
+	uint64_t all = UINT64_MAX, before;
+
+	system_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&all, (long)&before, sizeof(all), 0, 0);
+	protect_process(stack);
+	system_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&before, 0, sizeof(all), 0, 0);
 }
 
 /* glibc has not set `environ` yet, and passes it. musl has, and passes nothing. */
@@ -90,5 +100,5 @@ __attribute__((constructor)) static void start(int argc, char **argv, char **env
 	else if (has_other_threads())
 		left_unprotected(settings.program, "it has threads already; put libkpac first in LD_PRELOAD");
 	else	/* The kernel put those random bytes above every frame. */
-		protect_process((struct range){ frame, getauxval(AT_RANDOM) });
+		protect_undisturbed((struct range){ frame, getauxval(AT_RANDOM) });
 }

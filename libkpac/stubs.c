@@ -4,7 +4,6 @@
  *
  *   .eh_frame_hdr | a stub for each site ... | the mode's routines, their .eh_frame | the stubs' FDEs ...
  *
- * Both open ends are sized for the worst case, which costs only addresses.
  * templates.h has all code and unwind rules. `kpac-rewrite build libkpac` writes it from what
  * trampolines/ assembles to. A site with no stub in reach gets an svc.
  */
@@ -55,7 +54,7 @@ struct unwinding {
 static struct range map_near(const struct plan *plan, size_t size)
 {
 	uintptr_t first = (uintptr_t)plan->sites->code, last = (uintptr_t)plan->end[-1].code;
-	struct range block = map_memory(0, size, 0);
+	struct range block = map_memory(0, size);
 
 	if (is_within_reach((void *)first, (void *)block.end) &&
 	    is_within_reach((void *)last, (void *)block.start))
@@ -69,9 +68,10 @@ static struct range map_near(const struct plan *plan, size_t size)
 
 		if ((long)start < SEARCH_STEP / 4)
 			continue;
-		block = map_memory(start, size, KERNEL_MAP_FIXED_NOREPLACE);
-		if (block.start)
+		block = map_memory(start, size);
+		if (block.start == start || !block.start)
 			return block;
+		unmap(block);
 	}
 	return (struct range){ 0, 0 };
 }
@@ -125,11 +125,10 @@ static inline void write_stub(uint32_t *stub, const struct template *template,
 }
 
 /* Without a block, `shared` is NULL and no site is within reach. Returns where the stubs end. */
-static uint32_t *write_words(struct object *object, const struct plan *plan, const uint32_t *shared,
-			     struct unwinding *unwinding)
+static uint32_t *write_stubs(struct object *object, const uint32_t *shared, struct unwinding *unwinding)
 {
 	const struct kit *kit = &kits[settings.mode];
-	const struct segment *segment = object->segments;
+	const struct plan *plan = &object->plan;
 	const uint32_t *trace = NULL, *returning = NULL;
 	uint32_t *next = (uint32_t *)object->stubs.start + HEADER_WORDS, function = UINT32_MAX;
 	const uint8_t *functions = plan->functions;
@@ -140,28 +139,25 @@ static uint32_t *write_words(struct object *object, const struct plan *plan, con
 		reach = (struct range){ (uintptr_t)shared - BRANCH_REACH + 4,
 					object->stubs.start + BRANCH_REACH - 4 };
 
-	for (const struct site *site = plan->sites, *end = plan->end; site < end; site++) {
+	for (struct site *site = plan->sites, *end = plan->end; site < end; site++) {
 		const uint32_t *code = site->code;
 		const struct template *template;
-		unsigned int kind = site->kind, flags = functions[site->function];
-		uint32_t *word;
+		unsigned int kind = site->kind, own = site->function, flags = functions[own];
 
-		while ((uintptr_t)code >= segment->code.end)
-			segment++;
-		word = in_copy(segment, code);
+		site->word = 0;
 		if (flags & SKIPPED && !is_strip(site)) {
 			counts[FORM_SKIPPED]++;
 			continue;
 		}
 		if (is_strip(site) || !contains(reach, (uintptr_t)code)) {
-			*word = in_place[kind];
+			site->word = in_place[kind];
 			counts[is_strip(site) ? FORM_STRIP : FORM_SVC]++;
 			continue;
 		}
 
 		/* A failed check unwinds as if at its function's first site, which is a paciasp. */
-		if (site->function != function) {
-			function = site->function;
+		if (own != function) {
+			function = own;
 			trace = code;
 			returning = NULL;
 		}
@@ -170,12 +166,12 @@ static uint32_t *write_words(struct object *object, const struct plan *plan, con
 		counts[template->rules_size ? FORM_SAVING : FORM_LEAN]++;
 		if (kind == SITE_CHECK_AND_RETURN) {	/* All of a function's share one stub. */
 			if (returning) {
-				*word = B | branch_field(code, returning);
+				site->word = B | branch_field(code, returning);
 				continue;
 			}
 			returning = next;
 		}
-		*word = B | branch_field(code, next);
+		site->word = B | branch_field(code, next);
 		write_stub(next, template, shared, code, trace);
 		if (template->rules_size)
 			describe(unwinding, next, template);
@@ -185,19 +181,45 @@ static uint32_t *write_words(struct object *object, const struct plan *plan, con
 	return next;
 }
 
-const char *write_sites(struct object *object, const struct plan *plan)
+/* The bytes of the stubs and of their rules, if all sites are in reach. */
+static void measure(const struct plan *plan, const struct kit *kit, size_t *code, size_t *rules)
+{
+	size_t words = 0, described = 0;
+	uint32_t returning = UINT32_MAX;
+
+	for (const struct site *site = plan->sites; site < plan->end; site++) {
+		unsigned int flags = plan->functions[site->function];
+		const struct template *template;
+
+		if (is_strip(site) || flags & SKIPPED)
+			continue;
+		if (site->kind == SITE_CHECK_AND_RETURN) {
+			if (site->function == returning)
+				continue;
+			returning = site->function;
+		}
+		template = &kit->templates[site->kind][(flags & site->spare_if) != 0];
+		words += template->words;
+		described += template->rules_size != 0;
+	}
+	*code = words ? 4 * (HEADER_WORDS + words + STUB_WORDS) : 0;
+	*rules = RULES_PER_STUB * (described + 2);
+}
+
+const char *make_stubs(struct object *object)
 {
 	const struct kit *kit = &kits[settings.mode];
-	size_t sites = plan->end - plan->sites, code_size = 4 * (HEADER_WORDS + STUB_WORDS * sites);
+	size_t code_size = 0, rules_size = 0;
 	struct unwinding unwinding;
 	uint32_t *block, *shared, *end;
 
 	if (settings.mode != MODE_SVC)
-		object->stubs = map_near(plan, page_end(code_size + kit->size +
-							RULES_PER_STUB * (sites + 2)));
+		measure(&object->plan, kit, &code_size, &rules_size);
+	if (code_size)
+		object->stubs = map_near(&object->plan, page_end(code_size + kit->size + rules_size));
 	block = (uint32_t *)object->stubs.start;
 	if (!block) {
-		write_words(object, plan, NULL, NULL);
+		write_stubs(object, NULL, NULL);
 		return NULL;
 	}
 
@@ -208,7 +230,7 @@ const char *write_sites(struct object *object, const struct plan *plan)
 		shared[i] = kit->shared[i];
 	unwinding.cie = (uint8_t *)shared + kit->eh_frame;
 	open_fde(&unwinding, shared + kit->size / 4, block + HEADER_WORDS);
-	end = write_words(object, plan, shared, &unwinding);
+	end = write_stubs(object, shared, &unwinding);
 	close_fde(&unwinding, end);
 
 	if (!protect(object->stubs, PROT_READ | PROT_EXEC))

@@ -5,15 +5,11 @@
 
 #include "libkpac.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-/* Every kernel that has the patch has these, but an old C library does not name them. */
-#define KERNEL_MAP_FIXED_NOREPLACE	0x100000
-#define KERNEL_MREMAP_DONTUNMAP		4
-#define KERNEL_MADV_POPULATE_READ	22
-
-static inline long system_call(long number, long a, long b, long c, long d, long e)
+static inline long system_call(long number, long a, long b, long c, long d, long e, long f)
 {
 	register long x8 asm("x8") = number;
 	register long x0 asm("x0") = a;
@@ -21,7 +17,7 @@ static inline long system_call(long number, long a, long b, long c, long d, long
 	register long x2 asm("x2") = c;
 	register long x3 asm("x3") = d;
 	register long x4 asm("x4") = e;
-	register long x5 asm("x5") = 0;
+	register long x5 asm("x5") = f;
 
 	asm volatile("svc #0"
 		     : "+r"(x0)
@@ -35,11 +31,11 @@ static inline size_t size_of(struct range range)
 	return range.end - range.start;
 }
 
-/* Writable zeroes, or an empty range. Pages that are never touched cost nothing. */
-static inline struct range map_memory(uintptr_t hint, size_t size, int flags)
+/* Writable zeroes, or an empty range. They lie at `hint` if that is free. */
+static inline struct range map_memory(uintptr_t hint, size_t size)
 {
 	long start = system_call(SYS_mmap, hint, size, PROT_READ | PROT_WRITE,
-				 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1);
+				 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	return start < 0 ? (struct range){ 0, 0 } : (struct range){ start, start + size };
 }
@@ -47,19 +43,22 @@ static inline struct range map_memory(uintptr_t hint, size_t size, int flags)
 static inline void unmap(struct range range)
 {
 	if (range.start)
-		system_call(SYS_munmap, range.start, size_of(range), 0, 0, 0);
+		system_call(SYS_munmap, range.start, size_of(range), 0, 0, 0, 0);
 }
 
 static inline bool protect(struct range range, int protection)
 {
-	return !system_call(SYS_mprotect, range.start, size_of(range), protection, 0, 0);
+	return !system_call(SYS_mprotect, range.start, size_of(range), protection, 0, 0, 0);
 }
 
-static inline bool is_readable(uintptr_t start, size_t size)
+static inline long open_file(const char *path)
 {
-	uintptr_t page = page_start(start);
+	return system_call(SYS_openat, AT_FDCWD, (long)path, O_RDONLY | O_CLOEXEC, 0, 0, 0);
+}
 
-	return !system_call(SYS_madvise, page, start + size - page, KERNEL_MADV_POPULATE_READ, 0, 0);
+static inline void close_file(long file)
+{
+	system_call(SYS_close, file, 0, 0, 0, 0, 0);
 }
 
 #endif

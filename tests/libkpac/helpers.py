@@ -1,11 +1,27 @@
-"""What libkpac changed in a library, as its process sees it."""
+"""Running a program under libkpac, and what that changed in a library."""
 
 from pathlib import Path
 
+from tests.support import debian
+from tests.support.guest import run_batch
 from tests.support.tools import cross_compile
 
 PROGRAMS = Path(__file__).with_name("programs")
+HIJACKED = 66
 _MRS_X16 = 0xD53BD070  # With which a lean stub begins.
+
+
+def host(*arguments, preload="./libkpac.so", program="./host", **settings):
+    variables = (f"KPAC_{name.upper()}={value}" for name, value in settings.items())
+    return ["env", f"LD_PRELOAD={preload}", *variables, program, *arguments]
+
+
+def run(directory, commands, **options):
+    """One guess in 65,536 is right. A second process has a new key; a real hole stays open."""
+    options |= {"root": debian.shell_root(), "cwd": directory}
+    first = run_batch(commands, **options)
+    lucky = {key: commands[key] for key, r in first.items() if r.status == HIJACKED}
+    return first | (run_batch(lucky, **options) if lucky else {})
 
 
 def build_changes(directory):

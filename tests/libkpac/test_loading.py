@@ -8,7 +8,7 @@ import pytest
 from kpac_rewrite import harden_file
 from tests.cli.helpers import kpac
 from tests.kernel.boot import boot
-from tests.libkpac.helpers import PROGRAMS
+from tests.libkpac.helpers import HIJACKED, PROGRAMS, host, run
 from tests.rewriter import kinds
 from tests.rewriter.helpers import symbols
 from tests.support import debian
@@ -19,7 +19,6 @@ from tests.system.builds import MODES, machine
 
 pytestmark = pytest.mark.guest
 
-HIJACKED = 66
 SOURCE = PROGRAMS / "host.c"
 ATTACKS = ("program", "library", "plugin", "constructor", "namespace", "reloaded")
 CLANG = "clang --target=aarch64-linux-gnu -Werror"
@@ -49,19 +48,6 @@ def directory(tmp_path_factory):
     based = ("-DLIBRARY", "-DNAME=in_plugin", "-Wl,-Ttext-segment=0x30000000")
     cross_compile(SOURCE, top / "based.so", "-shared", "-fPIC", *based)
     return top
-
-
-def host(*arguments, preload="./libkpac.so", program="./host", **settings):
-    variables = (f"KPAC_{name.upper()}={value}" for name, value in settings.items())
-    return ["env", f"LD_PRELOAD={preload}", *variables, program, *arguments]
-
-
-def run(directory, commands, **options):
-    """One guess in 65,536 is right. A second process has a new key; a real hole stays open."""
-    options |= {"root": debian.shell_root(), "cwd": directory}
-    first = run_batch(commands, **options)
-    lucky = {key: commands[key] for key, r in first.items() if r.status == HIJACKED}
-    return first | (run_batch(lucky, **options) if lucky else {})
 
 
 @pytest.fixture(scope="module")
