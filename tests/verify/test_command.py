@@ -12,7 +12,7 @@ import kpac_rewrite
 import kpac_rewrite.verify
 from kpac_rewrite.options import Options
 from kpac_rewrite.verify import verify
-from tests.support.tools import CROSS_COMPILE, cross_compile, require, run_tool
+from tests.support.tools import CROSS_COMPILE, cross_compile, run_tool
 from tests.support.trees import KPAC_REWRITE
 from tests.verify.specimen import NOP, Specimen
 
@@ -149,7 +149,6 @@ def test_verify_imports_nothing_of_the_rewriter():
 
 
 def test_an_expanded_image_is_held_against_its_compressed_original(trees, tmp_path):
-    require("mke2fs")
     before, after = (tmp_path / f"{tree.name}.img" for tree in trees)
     for tree, image in zip(trees, (before, after), strict=True):
         run_tool("mke2fs", "-q", "-t", "ext4", "-d", tree, image, "4M")
