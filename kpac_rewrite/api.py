@@ -14,12 +14,13 @@ from . import outputs
 from .analysis.binary import Binary
 from .analysis.facts import outline
 from .arrays import Buffer
-from .coverage import Coverage
+from .coverage import Coverage, Notice
 from .elf.image import Image, read_whole
 from .errors import KpacError
-from .options import Mode, Options, Scope
+from .options import Hardening, Options
 from .outputs.metadata import Metadata
 from .restoring.recipe import by_recipe, with_recipe
+from .rewriter import asked
 from .rewriter.edits import Edits
 from .rewriter.record import Record, read_record
 from .rewriter.rewrite import rewrite
@@ -180,8 +181,6 @@ def _examine(
         record, segment = stored
         code, words = original_code(image, record, segment)
         binary = Binary(image, code)
-        if must_match:
-            _check_as_strong(record, options, binary.is_program)
         known = outline(binary)
     else:
         binary, known, record, edits = rewrite(image, options, path)
@@ -196,29 +195,24 @@ def _examine(
         from .scope.named import matched_globs
 
         coverage = replace(coverage, matched_globs=matched_globs(image, options, path))
+    if stored and must_match:
+        notices = _as_asked(binary, record, options, path, bool(coverage.matched_globs))
+        coverage = replace(coverage, notices=coverage.notices + notices)
     return coverage, edits, record, binary.tables
 
 
-def _check_as_strong(record: Record, options: Options, is_program: bool) -> None:
-    """A hardened file is never rewritten, so refuse it if it is not what was asked for."""
-    scopes = list(Scope)
-    if record.mode != options.mode:
-        how = f"in {record.mode} mode, not {options.mode}"
-    elif record.on_stock_kernel != options.on_stock_kernel:
-        how = f"with --on-stock-kernel {record.on_stock_kernel}, not {options.on_stock_kernel}"
-    elif options.race_free and not record.race_free and record.mode != Mode.SVC:
-        how = "without --race-free"
-    elif options.add_signing and not record.add_signing:
-        how = "without --add-signing"
-    elif options.bind_syscalls and record.syscalls is None:
-        how = "without --bind-syscalls"
-    elif options.strict_syscalls and is_program and not record.strict_syscalls:
-        how = "without --strict-syscalls"
-    elif scopes.index(record.scope) > scopes.index(options.scope):
-        how = f"with scope {record.scope}, not {options.scope}"
-    else:
-        return
-    raise KpacError(f"already hardened {how}", "harden the original file instead")
+def _as_asked(
+    binary: Binary, record: Record, options: Options, path: str | None, is_named: bool
+) -> tuple[Notice, ...]:
+    """Refuse a hardened file that falls short of the options, and tell of one that goes beyond."""
+    wanted = Hardening.of(options)
+    wanted = replace(wanted, strict_syscalls=wanted.strict_syscalls and binary.is_program)
+    if how := record.hardening.short_of(wanted):
+        raise asked.refusal(how)
+    if is_named or asked.leaves_out_by_name(record):
+        original = Image(restore(binary.image.data).data)
+        asked.check_functions(record, rewrite(original, options, path).record)
+    return (Notice.STRONGER_THAN_ASKED,) * asked.goes_beyond(record, wanted)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from .options import Mode, OnStockKernel, Scope
+from .options import Hardening
 
 EXPECTED = "expected; nothing to do"
 """Stands in for a remedy where none is needed."""
@@ -202,6 +202,13 @@ class Notice(IntEnum):
     OPEN_TO_RACES = 8
     PROFILED = 12  # Only in files from earlier releases.
     FRAME_WALKER = 16
+    # About a file that was hardened earlier. These are never stored.
+    OLDER_RELEASE = 30
+    STRONGER_THAN_ASKED = 31
+
+    @property
+    def is_stored(self) -> bool:
+        return self < Notice.OLDER_RELEASE
 
     @property
     def cause(self) -> str:
@@ -218,6 +225,14 @@ class Notice(IntEnum):
 
 
 _NOTICES = {
+    Notice.OLDER_RELEASE: (
+        "hardened by an older release, and so without this one's fixes",
+        "harden it with --reharden",
+    ),
+    Notice.STRONGER_THAN_ASKED: (
+        "already hardened with more than these options ask for, and left so",
+        "pass --reharden to make it as asked",
+    ),
     Notice.UNGUARDED: (
         "some start-up code traps before the kernel is checked, so a stock kernel would see a "
         "stray system call",
@@ -313,12 +328,9 @@ class Excerpts:
 
 
 @dataclass(frozen=True)
-class Coverage:
-    """The sites of one file and what became of them."""
+class Coverage(Hardening):
+    """The sites of one file and what became of them. `Hardening` has its mode and flags."""
 
-    mode: Mode
-    race_free: bool
-    scope: Scope
     already_hardened: bool
     """The input was a hardened file, and this is its own record."""
     original_size: int
@@ -340,11 +352,8 @@ class Coverage:
     """With ``detail``: each function's ``FILE:LINE``; empty where no debug information tells."""
     unsignable: int = 0
     """Stretches of code that store x30 and are no function of their own, such as a PLT header."""
-    add_signing: bool = False
-    on_stock_kernel: OnStockKernel = OnStockKernel.EXIT
     syscalls: NDArray[np.void] | None = None
     """With ``bind_syscalls``: SYSCALL records of syscalls.py, in address order."""
-    strict_syscalls: bool = False
 
     def count(self, form: Form) -> int:
         """How many signing and authenticating sites have this form. Data is not counted."""

@@ -20,7 +20,7 @@ from .elf.image import MAX_ADDRESS, Image
 from .elf.lines import source_lines
 from .errors import KpacError
 from .names import printable, readable
-from .options import OnStockKernel, Options
+from .options import Options
 from .rewriter.forms.interface import Edit, apply_edits
 from .rewriter.forms.syscall import stub_size
 from .rewriter.record import Record, read_record
@@ -49,7 +49,7 @@ def explain(data: Buffer, wanted: str | int, options: Options, path: str | None)
         record, segment = stored
         code, edits = original_code(image, record, segment)
         binary = Binary(image, code)
-        facts = analyse(binary, record.add_signing, record.syscalls is not None)
+        facts = analyse(binary, record.hardening.add_signing, record.hardening.bind_syscalls)
     else:
         binary, facts, record, planned = rewrite(image, options, path)
         edits = planned.words if planned else []
@@ -58,11 +58,7 @@ def explain(data: Buffer, wanted: str | int, options: Options, path: str | None)
     groups = distinct(facts.groups.label[facts.regions.at(view.find(wanted))])
     if len(groups) > _MAX_SHOWN:
         raise KpacError(f"{len(groups):,} functions match", f"name at most {_MAX_SHOWN}")
-    settings = f"mode {record.mode}, scope {record.scope}" + ", race-free" * record.race_free
-    settings += ", signing added" * record.add_signing
-    settings += ", system calls bound" * (record.syscalls is not None)
-    settings += ", strict" * record.strict_syscalls
-    settings += ", runs on a stock kernel" * (record.on_stock_kernel is OnStockKernel.RUN)
+    settings = ", ".join(record.hardening.phrases)
     yield f"{'Hardened' if stored else 'Not hardened; this is the plan'}: {settings}"
     regions = joined(*(np.flatnonzero(facts.groups.label == group) for group in groups))
     starts = binary.code.address(facts.regions.start[regions]).tolist()
@@ -109,7 +105,7 @@ class _View:
         at = self._code.position(ints([e.address + 4 * (e.check == Check.AFTER) for e in sites]))
         words = apply_edits(self._code, self._edits, at)
         starts = self._code.address(at + decoder.displacement(words, decoder.JUMP))
-        anywhere = self._record.on_stock_kernel is OnStockKernel.RUN
+        anywhere = self._record.hardening.runs_anywhere
         moved = self._code.at(at).tolist()
         for site, start, word in zip(sites, starts.tolist(), moved, strict=True):
             if 0 <= address - start < stub_size(site, anywhere, word):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from . import scratch
 from .coverage import ADD_SIGNING, Coverage, Form, Notice, Reason, is_added, is_counted
 from .names import printable, readable
-from .options import Mode, OnStockKernel, Scope
+from .options import Hardening, Scope
 from .syscalls import SyscallCounts
 
 COLUMNS = ("call", "detour", "svc", "missed", "out_of_scope")
@@ -282,13 +282,10 @@ class FileResult:
     """Why it was left alone or failed, ready to print."""
     unopened: bool = False
     """It was left alone, and may hold programs that were not examined."""
-    mode: Mode | None = None
-    race_free: bool = False
-    add_signing: bool = False
-    bind_syscalls: bool = False
-    strict_syscalls: bool = False
-    on_stock_kernel: OnStockKernel = OnStockKernel.EXIT
-    scope: Scope | None = None
+    hardening: Hardening | None = None
+    """Of a file that was examined."""
+    restored: str = ""
+    """A Restoration, if it was to be restored, or to be hardened anew and has changed."""
     already_hardened: bool = False
     counts: Counts | None = None
     exposed: Counts | None = None
@@ -298,6 +295,10 @@ class FileResult:
     matched_globs: frozenset[str] = frozenset()
     coverage: Coverage | None = None
     """Only when a report needs single sites."""
+
+    @property
+    def scope(self) -> Scope | None:
+        return self.hardening.scope if self.hardening else None
 
     @property
     def container(self) -> str:
@@ -335,6 +336,8 @@ class Results:
     planned_functions: int = 0
     """The part of the protected functions that lies in files which are not hardened yet."""
     scopes: set[Scope] = field(default_factory=set)
+    hardenings: set[Hardening] = field(default_factory=set)
+    """Those of the files that are hardened."""
     _brief: bool = False
     _first: FileResult | None = None
     _spool: IO[bytes] | None = None
@@ -350,8 +353,9 @@ class Results:
             self.totals += result.counts
             if result.status == Status.PLANNED:
                 self.planned_functions += result.counts.protected_functions
-        if result.scope:
-            self.scopes.add(result.scope)
+        if result.hardening:
+            self.scopes.add(result.hardening.scope)
+            self.hardenings.update([result.hardening] * (result.status == Status.HARDENED))
         if self._first is None:
             self._first = result
             self._index.append((result.name, -1))

@@ -106,7 +106,7 @@ def stage_apt(staged: Path, options: Options, rules: Rules, resources: Resources
                     "to install such a file or package as it is, run `kpac-rewrite hook apt` again "
                     "with its options and --exclude NAME",
                 )
-            if options.kernel_option and staging.kernel_refuses(results, options.kernel_option):
+            if staging.kernel_refuses(results):
                 raise click.exceptions.Exit(EXIT_REFUSED)
             click.echo(summary(results, "kpac-rewrite").encode())
             is_ready = True

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .. import outputs
-from ..api import debug_files
+from ..api import Restoration, debug_files
 from ..containers.batch import process
 from ..containers.files import ELF_MAGIC, io_error
 from ..containers.jobs import Detail, Settings
@@ -32,6 +32,10 @@ if TYPE_CHECKING:
 
 STDOUT = "-"
 _LISTED = 10
+_EQUIVALENT = (
+    "restored to a working equivalent, and not bit for bit, since it is from release 0.1.0 or has "
+    "been changed since it was hardened"
+)
 _DETAIL = {"text": Detail.COUNTS, "json": Detail.SITES, "sarif": Detail.SITES, "html": Detail.CODE}
 _REPORT = (
     rb'\{\s*"format": "kpac-rewrite-report"|\{"\$schema":[^\n]*?"name":"kpac-rewrite"'
@@ -107,6 +111,9 @@ def warn(results: Results) -> None:
     for code, (first, count) in shared.items():
         others = f" and {plural(count - 1, 'other file')}" if count > 1 else ""
         say("warning", f"{first}{others}: {WARNINGS[code]}")
+    inexact = [each.name for each in results.brief() if each.restored == Restoration.EQUIVALENT]
+    for line in abridged((f"{name}: {_EQUIVALENT}" for name in inexact), len(inexact)):
+        say("warning", line)
     for text in results.warnings:
         say("warning", f"{source}: {text}")
     alone = results.statuses[Status.LEFT_ALONE] - results.unopened

@@ -71,7 +71,7 @@ def _size(value: str) -> int:
     return int(Decimal(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
-def _bundle(name: str, build: Callable[..., object], **options: Decorator) -> Decorator:
+def bundle(name: str, build: Callable[..., object], **options: Decorator) -> Decorator:
     def decorate(function: Command) -> Command:
         @functools.wraps(function)
         def wrapper(**arguments: Any) -> Any:
@@ -97,7 +97,7 @@ def _options(**chosen: Any) -> Options:
         raise click.UsageError(str(error)) from None
 
 
-rewrite_options = _bundle(
+rewrite_options = bundle(
     "options",
     _options,
     mode=click.option(
@@ -160,7 +160,7 @@ rewrite_options = _bundle(
     ),
 )
 
-rule_options = _bundle(
+rule_options = bundle(
     "rules",
     lambda exclude, include, ignore: Rules(exclude, include, frozenset(ignore)),
     exclude=_globs(
@@ -177,7 +177,7 @@ rule_options = _bundle(
     ),
 )
 
-gate_options = _bundle(
+gate_options = bundle(
     "gates",
     Gates,
     fail_under=click.option(
@@ -201,7 +201,7 @@ gate_options = _bundle(
     ),
 )
 
-resource_options = _bundle(
+resource_options = bundle(
     "resources",
     Resources,
     jobs=click.option(

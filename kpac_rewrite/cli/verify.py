@@ -10,11 +10,13 @@ import click
 
 from ..containers.rules import Rules
 from ..names import inert, printable
+from ..version import is_older
 from . import EXIT_FAILED, EXIT_REFUSED
 from .shared import PATH, Resources, address_space, resource_options, rule_options
 
 _SHOWN = 10
 _NEEDED_MIB = 192
+_OLDER = "from an older release"
 
 
 @click.command("verify")
@@ -48,6 +50,11 @@ def command(
     for outcome in verify_all(hardened, original, rules, **limits):
         is_whole = is_one_file and outcome.name == os.path.basename(hardened)
         name, verdict = printable(hardened if is_whole else outcome.name), outcome.verdict
+        if verdict and verdict.release and is_older(verdict.release):
+            counts[_OLDER] += 1
+            if show_all or counts[_OLDER] <= _SHOWN:
+                older = f"hardened by release {printable(verdict.release)}; use --reharden"
+                click.echo(f"kpac-rewrite: warning: {name}: {older}", err=True)
         if error := outcome.error:
             counts["unreadable"] += 1
             message = inert(f"{error.cause}; {error.remedy}")
@@ -76,7 +83,8 @@ def command(
 def _summary(counts: Counter[str]) -> str:
     files, sites = counts["verified"], counts["sites"]
     parts = [f"{files:,} file{'s' * (files != 1)} with {sites:,} site{'s' * (sites != 1)} verified"]
-    for what in ("with nothing to protect", "left alone", "not opened", "failed", "unreadable"):
+    others = ("with nothing to protect", "left alone", "not opened", "failed", "unreadable", _OLDER)
+    for what in others:
         if counts[what]:
             parts.append(f"{counts[what]:,} {what}")
     return ", ".join(parts)

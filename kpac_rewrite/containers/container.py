@@ -17,6 +17,7 @@ from typing import ClassVar
 
 from ..errors import KpacError, MalformedError
 from ..names import printable
+from ..options import Hardening
 from .budget import Budget
 from .rules import LeftAlone
 from .views import Sink, View
@@ -82,10 +83,8 @@ class Writing:
     level: int | None
     """The user's choice of compression level."""
     threads: int
-    hardening: str
-    """The options and version, for formats that record them."""
-    kernel_option: str | None
-    """The one without which its programs will not start."""
+    hardenings: frozenset[Hardening]
+    """Those of its files, for formats that record them. None is left in one that is restored."""
     progress: Callable[[str, int, int], None]
     """As the runner's."""
     warn: Callable[[str], None]

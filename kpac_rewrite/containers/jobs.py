@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 
-from ..api import harden, inspect
+from ..api import harden, inspect, restore
 from ..arrays import Buffer
 from ..coverage import Coverage, Form
 from ..elf.image import read_whole
 from ..errors import DebugFileError, KpacError, UnsupportedError
 from ..names import inert
-from ..options import Options
+from ..options import Hardening, Options
 from ..results import Counts, FileResult, Status, skipped_groups
 from ..scratch import ScratchError
 from .exposed import exposed
@@ -29,6 +29,15 @@ class Detail(IntEnum):
     CODE = 2
 
 
+class Task(Enum):
+    """What is done to each ELF file."""
+
+    HARDEN = auto()
+    RESTORE = auto()
+    REHARDEN = auto()
+    """Both: restore it if it is hardened, and harden that."""
+
+
 @dataclass(frozen=True)
 class Settings:
     """What is the same for every file of a run."""
@@ -42,6 +51,7 @@ class Settings:
     """SOURCE_DATE_EPOCH: no later time is written."""
     compress_level: int | None = None
     max_expanded: int | None = None
+    task: Task = Task.HARDEN
 
 
 @dataclass(frozen=True)
@@ -120,12 +130,19 @@ def harden_elf(job: Job) -> Outcome:
     path, data = (
         (job.source, read_elf(job.source)) if isinstance(job.source, str) else (None, job.source)
     )
-    detail = settings.detail > Detail.COUNTS
-    if not settings.write:
-        return Outcome([_result(job, inspect(data, settings.options, path=path, detail=detail))])
-    hardened = harden(data, settings.options, path=path, detail=detail)
-    same = hardened.data is data
-    return Outcome([_result(job, hardened.coverage)], None if same else hardened.data)
+    original, how = (data, "") if settings.task is Task.HARDEN else restore(data, path=path)
+    if settings.task is Task.RESTORE:
+        new, result = original, FileResult(job.names[0], Status.UNCHANGED, restored=how)
+        return Outcome([result], None if new is data or not settings.write else new)
+    options, detail = settings.options, settings.detail > Detail.COUNTS
+    if original is data and not settings.write:
+        return Outcome([_result(job, inspect(data, options, path=path, detail=detail))])
+    new, coverage = harden(original, options, path=path, detail=detail)
+    if original is data:
+        return Outcome([_result(job, coverage)], None if new is data else new)
+    if memoryview(new) == memoryview(data):
+        return Outcome([_result(job, replace(coverage, already_hardened=True))])
+    return Outcome([replace(_result(job, coverage), restored=how)], new if settings.write else None)
 
 
 def _result(job: Job, coverage: Coverage) -> FileResult:
@@ -142,13 +159,7 @@ def _result(job: Job, coverage: Coverage) -> FileResult:
         job.names[0],
         status,
         links=job.names[1:],
-        mode=coverage.mode,
-        race_free=coverage.race_free,
-        add_signing=coverage.add_signing,
-        bind_syscalls=coverage.syscalls is not None,
-        strict_syscalls=coverage.strict_syscalls,
-        on_stock_kernel=coverage.on_stock_kernel,
-        scope=coverage.scope,
+        hardening=Hardening.of(coverage),
         already_hardened=coverage.already_hardened,
         counts=counts,
         skipped=skipped_groups(coverage),

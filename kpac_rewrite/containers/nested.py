@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
-from .. import __version__, scratch
+from .. import scratch
+from ..api import Restoration
 from ..elf.image import check_size
 from ..errors import KpacError
 from ..names import printable
@@ -50,7 +51,8 @@ class Level:
     """It lies in a container that must not change."""
 
     def report(self, result: FileResult) -> None:
-        if self.is_held and result.status in (Status.PLANNED, Status.FAILED):
+        is_restored = result.restored in (Restoration.EXACT, Restoration.EQUIVALENT)
+        if self.is_held and (is_restored or result.status in (Status.PLANNED, Status.FAILED)):
             raise _NeedsChangeError
         self.results.add(replace(result, containers=self.containers, package=self.package))
 
@@ -59,18 +61,15 @@ class Level:
         self.results.warnings.append(f"{where}: {text}" if where else text)
 
     def writing(self) -> Writing:
-        settings, options = self.settings, self.settings.options
-        hardening = (
-            f"mode={options.mode} scope={options.scope} "
-            f"race-free={'yes' if options.race_free else 'no'} "
-            f"{'add-signing=yes ' * options.add_signing}"
-            f"{'bind-syscalls=yes ' * options.bind_syscalls}"
-            f"{'strict-syscalls=yes ' * options.strict_syscalls}"
-            f"{'on-stock-kernel=run ' * options.runs_anywhere}version={__version__}"
+        settings, runner = self.settings, self.runner
+        return Writing(
+            epoch=settings.epoch,
+            level=settings.compress_level,
+            threads=runner.processes,
+            hardenings=frozenset(self.results.hardenings),
+            progress=runner.progress,
+            warn=self.warn,
         )
-        threads, progress = self.runner.processes, self.runner.progress
-        level, needs = settings.compress_level, options.kernel_option
-        return Writing(settings.epoch, level, threads, hardening, needs, progress, self.warn)
 
 
 def harden_members(

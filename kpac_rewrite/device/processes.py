@@ -26,8 +26,8 @@ from ..coverage import Form, Kind, Reason
 from ..elf.image import Image
 from ..errors import KpacError
 from ..names import printable
-from ..options import OnStockKernel
 from ..rewriter.record import read_record
+from ..version import is_older
 from .kernel import Kernel
 
 _CODE = re.compile(rb"(?m)^0*(\w+)-0*(\w+) ..x. \S+ (\S+) ([1-9]\d*) +(/.*?)( \(deleted\))?$")
@@ -42,6 +42,11 @@ class Why(StrEnum):
     NO_SERVICE = "no_service"
     UNSUPPORTED = "unsupported"
     UNREADABLE = "unreadable"
+
+
+_Verdict = tuple[Why | None, bool]
+"""Why a file is unprotected, if it is; and whether it is from an older release."""
+_UNREADABLE = (Why.UNREADABLE, False)
 
 
 @dataclass(frozen=True)
@@ -65,11 +70,14 @@ class Processes:
     hidden: int
     """Those whose mappings this user may not read."""
     unprotected: list[Process]
+    older: list[str]
+    """The mapped files that an older release has hardened."""
 
 
 def survey(kernel: Kernel, rules: Rules) -> Processes:
     """All but this process. A file that the rules exclude counts as protected."""
-    verdicts: dict[tuple[bytes, bytes], Why | None] = {}
+    verdicts: dict[tuple[bytes, bytes], _Verdict] = {}
+    older = set()
     examined, hidden, found = 0, 0, []
     pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} - {os.getpid()}
     for pid in sorted(pids):
@@ -85,16 +93,17 @@ def survey(kernel: Kernel, rules: Rules) -> Processes:
                 continue
             if patched and path[path.rfind(b"/") :].startswith(_LIBKPAC):
                 continue  # It cannot patch itself, and runs only while objects are loaded.
-            if verdicts.get((device, inode), Why.UNREADABLE) is Why.UNREADABLE:
+            if verdicts.get((device, inode), _UNREADABLE) == _UNREADABLE:
                 mapping = proc / "map_files" / f"{start.decode()}-{end.decode()}"
                 verdicts[device, inode] = _judge_mapping(mapping, path, int(inode), kernel)
-            why = verdicts[device, inode]
+            why, is_from_older = verdicts[device, inode]
+            older.update([printable(path)] * is_from_older)
             if why and not (why is Why.NOT_HARDENED and start in patched):
                 files[path] = Unprotected(printable(path), why, bool(deleted))
         if maps and proc.exists():
             examined += 1
             found += [Process(pid, printable(name[:-1]), list(files.values()))] * bool(files)
-    return Processes(examined, hidden, found)
+    return Processes(examined, hidden, found, sorted(older))
 
 
 def _patched_at_load(proc: Path) -> set[bytes]:
@@ -105,7 +114,7 @@ def _patched_at_load(proc: Path) -> set[bytes]:
         return set()
 
 
-def _judge_mapping(mapping: Path, path: bytes, inode: int, kernel: Kernel) -> Why | None:
+def _judge_mapping(mapping: Path, path: bytes, inode: int, kernel: Kernel) -> _Verdict:
     """Only root can follow `mapping`, which also leads to a deleted file or into a container."""
     for name in (os.fsencode(mapping), path):
         with suppress(OSError):
@@ -113,12 +122,15 @@ def _judge_mapping(mapping: Path, path: bytes, inode: int, kernel: Kernel) -> Wh
             if name is path and status.st_ino != inode:
                 continue
             if not stat.S_ISREG(status.st_mode):
-                return None
+                return None, False
             with open(name, "rb") as file:
                 if file.read(len(ELF_MAGIC)) != ELF_MAGIC:
-                    return None  # Code that was made at run time, which nothing can protect.
-                return judge(memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)), kernel)
-    return Why.UNREADABLE
+                    return None, False  # Code made at run time, which nothing can protect.
+                data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+                why = judge(data, kernel)
+                stored = why is not Why.UNSUPPORTED and read_record(Image(data))
+                return why, bool(stored and is_older(stored[0].release))
+    return _UNREADABLE
 
 
 def judge(data: Buffer, kernel: Kernel) -> Why | None:
@@ -146,7 +158,7 @@ def judge(data: Buffer, kernel: Kernel) -> Why | None:
         return None
     if not record:
         return Why.NOT_HARDENED
-    is_idle = record.on_stock_kernel is OnStockKernel.RUN and not kernel.service
+    is_idle = record.hardening.runs_anywhere and not kernel.service
     return Why.NO_SERVICE if is_idle else None
 
 

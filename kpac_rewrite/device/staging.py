@@ -12,6 +12,7 @@ from ..containers.formats import preinst
 from ..containers.jobs import Settings
 from ..containers.runner import Runner
 from ..containers.tree import harden_tree
+from ..options import kernel_option
 from ..results import FileResult, Results, Status
 
 
@@ -41,10 +42,12 @@ def blocks(result: FileResult) -> bool:
     return result.status == Status.FAILED or (result.unopened and not result.containers)
 
 
-def kernel_refuses(results: Results, option: str) -> bool:
+def kernel_refuses(results: Results) -> bool:
     """Ask now what each package's preinst would, when others had already been unpacked."""
     hardened = (each for each in results.brief() if each.status == Status.HARDENED)
-    if (first := next(hardened, None)) is None:
+    needs = (each for each in hardened if each.hardening and not each.hardening.runs_anywhere)
+    first, option = next(needs, None), kernel_option(results.hardenings)
+    if first is None or option is None:
         return False
     environment = os.environ | {"DPKG_MAINTSCRIPT_PACKAGE": first.name.partition("!")[0]}
     command = ["sh", "-c", preinst.check(option).decode(), "preinst", "install"]

@@ -79,6 +79,9 @@ def render(status: Status) -> Iterator[str]:
     yield f"processes  {count:,} of {processes.examined:,} have unprotected code"
     for process in processes.unprotected:
         yield from _files(process)
+    if older := processes.older:
+        yield f"older      {plural(len(older), 'file')} from an older release; use --reharden"
+        yield from (f"  {path}" for path in older[:_FAILURES_SHOWN])
     yield from (f"PROBLEM: {each.message}" for each in status.problems)
     if not status.problems:
         yield "OK"

@@ -195,11 +195,12 @@ def _compare(before: Before, now: FileResult) -> Iterator[str]:
 def _compare_syscalls(
     before: Before, old: SyscallCounts, now: FileResult, new: SyscallCounts
 ) -> Iterator[str]:
-    if before.strict_syscalls and not now.strict_syscalls:
+    assert now.hardening
+    if before.strict_syscalls and not now.hardening.strict_syscalls:
         yield "no longer refuses unbound system calls; add --strict-syscalls"
     if not old.bound:
         return
-    if not now.bind_syscalls:
+    if not now.hardening.bind_syscalls:
         yield f"had {plural(old.bound, 'bound system call')} and now has none; add --bind-syscalls"
         return
     for flaw, count, count_before in (

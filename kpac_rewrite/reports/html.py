@@ -79,8 +79,11 @@ def render(results: Results, failures: Sequence[Failure]) -> Iterator[str]:
     yield _embedded(overview(results, failures) | extras)
     yield '</script>\n<script type="application/json" id="files">'
     yield from array(
-        _embedded({key: value for key, value in record.items() if key not in _IN_FINDINGS})
-        for record in map(file_record, results.brief())
+        _embedded(
+            {key: value for key, value in file_record(each).items() if key not in _IN_FINDINGS}
+            | {"phrases": each.hardening.phrases if each.hardening else []}
+        )
+        for each in results.brief()
     )
     yield f"</script>\n<script>{script}</script>\n"
     disassemble = _disassembler()

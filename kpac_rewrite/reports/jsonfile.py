@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from .. import __version__
@@ -105,17 +106,12 @@ def file_record(result: FileResult) -> dict[str, Any]:
     if result.unopened:
         record["unopened"] = True
     record["findings"] = [each._asdict() for each in findings(result)]
-    if result.counts is None:
+    if result.counts is None or result.hardening is None:
         return record | {"reason": result.reason}
     return record | {
         "already_hardened": result.already_hardened,
-        "mode": result.mode,
-        "race_free": result.race_free,
-        "add_signing": result.add_signing,
-        "bind_syscalls": result.bind_syscalls,
-        "strict_syscalls": result.strict_syscalls,
-        "on_stock_kernel": result.on_stock_kernel,
-        "scope": result.scope,
+        **asdict(result.hardening),
+        "opens_mailbox": result.hardening.opens_mailbox,
         **figures(result.counts),
         "warnings": [{"code": code, "message": WARNINGS[code]} for code in result.warnings],
         "skipped": [

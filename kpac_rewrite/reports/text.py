@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..coverage import EXPECTED, Coverage, Form, Reason
 from ..names import printable, readable
-from ..options import OnStockKernel, Scope
+from ..options import Scope
 from ..results import (
     COLUMNS,
     Counts,
@@ -138,7 +138,7 @@ def reasons(results: Results, status: Status, unopened: bool = False) -> Iterato
 def _headline(results: Results) -> str:
     if not len(results):
         return "no ELF files"
-    settings = {_settings(each) for each in results.brief() if each.counts}
+    settings = {", ".join(each.hardening.phrases) for each in results.brief() if each.hardening}
     suffix = f" ({'; '.join(sorted(settings))})" if settings else ""
     if results.kind == "elf":
         only = next(iter(results))
@@ -147,13 +147,6 @@ def _headline(results: Results) -> str:
     counts = (f"{n:,} {_STATUS_WORDS[status]}" for status, n in results.statuses.items() if n)
     unopened = f"; {results.unopened:,} not opened" if results.unopened else ""
     return f"{plural(len(results), 'file')}: {', '.join(counts)}{unopened}{suffix}"
-
-
-def _settings(result: FileResult) -> str:
-    race_free, added = ", race-free" * result.race_free, ", signing added" * result.add_signing
-    anywhere = ", runs on a stock kernel" * (result.on_stock_kernel is OnStockKernel.RUN)
-    bound = ", system calls bound" * result.bind_syscalls
-    return f"mode {result.mode}{race_free}, scope {result.scope}{added}{bound}{anywhere}"
 
 
 def _left_out(results: Results) -> str:

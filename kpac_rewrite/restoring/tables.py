@@ -54,7 +54,7 @@ def plain_tables(new: Tables, record: Record) -> Tables:
             key = (cie, program, marks[first:last])
             if key not in done:
                 # A masked FDE without a site is a cold part, of either kind of function.
-                signs = masks[cie] or first < last or not record.add_signing
+                signs = masks[cie] or first < last or not record.hardening.add_signing
                 unmasker = unmaskers[numbers[cie]]
                 done[key] = unmasker.rewrite(program, _MARK.iter_unpack(key[2]), signs)
             program = done[key]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from ..arrays import Ints, Words, distinct, ints, one_of
 from ..coverage import SITE, Form, Kind, Notice, Reason
 from ..elf.image import MAX_ADDRESS, Image
 from ..errors import KpacError, MalformedError
-from ..options import Mode, OnStockKernel, Scope
+from ..options import Hardening, Mode, OnStockKernel, Scope
 from ..syscalls import STORED, Binding, Check, Why
 from ..version import __version__
 
@@ -68,11 +68,7 @@ _NOT_YET_KNOWN = Origin()
 
 @dataclass
 class Record:
-    mode: Mode
-    scope: Scope
-    race_free: bool
-    add_signing: bool
-    on_stock_kernel: OnStockKernel
+    hardening: Hardening
     notices: tuple[Notice, ...]
     original_size: int
     original_entry: int
@@ -86,7 +82,6 @@ class Record:
     """What stood at each site. Format 1 does not tell for kind OTHER, and gives zero."""
     syscalls: NDArray[np.void] | None = None
     """With --bind-syscalls: STORED rows in address order."""
-    strict_syscalls: bool = False
     origin: Origin | None = _NOT_YET_KNOWN
     """None in a file from release 0.1.0."""
 
@@ -113,19 +108,20 @@ class Record:
         return len(self.pack()) + _FRONT.size * (not self.front)
 
     def pack(self) -> bytes:
+        how = self.hardening
         head = _HEAD.pack(
-            *(_MODES.index(self.mode), _SCOPES.index(self.scope)),
-            _RACE_FREE * self.race_free
-            | _ADD_SIGNING * self.add_signing
+            *(_MODES.index(how.mode), _SCOPES.index(how.scope)),
+            _RACE_FREE * how.race_free
+            | _ADD_SIGNING * how.add_signing
             | _HAS_FRONT * bool(self.front)
-            | _RUNS_ANYWHERE * (self.on_stock_kernel is OnStockKernel.RUN),
+            | _RUNS_ANYWHERE * how.runs_anywhere,
             sum(1 << notice for notice in self.notices),
             *(self.original_size, self.original_entry, self.stubs.start, len(self.stubs)),
         )
         head += _FRONT.pack(self.front.start, len(self.front)) * bool(self.front)
         chunks = list(zip(_TAGS, (head, *self._site_chunks, self.guards.tobytes()), strict=True))
         if self.syscalls is not None:
-            start = _SYSCALLS_HEAD.pack(STORED.itemsize, _STRICT * self.strict_syscalls)
+            start = _SYSCALLS_HEAD.pack(STORED.itemsize, _STRICT * how.strict_syscalls)
             chunks.append((_SYSCALLS, start + self.syscalls.tobytes()))
         chunks += [(_ORIGIN, self.origin.pack())] if self.origin else []
         body = b"".join(_CHUNK.pack(tag, len(payload)) + payload for tag, payload in chunks)
@@ -204,7 +200,10 @@ def unpack(data: memoryview) -> Record:
         raise damaged()
     record = _record((*fields, *_FRONT.unpack(front)), guards, distance, rows[number])
     if _SYSCALLS in chunks:
-        record.syscalls, record.strict_syscalls = _syscalls(chunks[_SYSCALLS])
+        record.syscalls, is_strict = _syscalls(chunks[_SYSCALLS])
+        if is_strict and record.hardening.runs_anywhere:
+            raise damaged()
+        record.hardening = replace(record.hardening, bind_syscalls=True, strict_syscalls=is_strict)
     if _ORIGIN in chunks:
         record.origin = _origin(chunks[_ORIGIN])
     return record
@@ -293,11 +292,24 @@ def _record(
     sites["address"] = 4 * np.cumsum(distance)
     for name in ("kind", "form", "reason", "window"):
         sites[name] = rows[name]
+    hardening = Hardening(
+        mode=_MODES[mode],
+        scope=_SCOPES[scope],
+        race_free=bool(flags & _RACE_FREE) or _MODES[mode] is Mode.SVC,
+        add_signing=bool(flags & _ADD_SIGNING),
+        bind_syscalls=False,
+        strict_syscalls=False,
+        on_stock_kernel=OnStockKernel.RUN if flags & _RUNS_ANYWHERE else OnStockKernel.EXIT,
+    )
     return Record(
-        *(_MODES[mode], _SCOPES[scope], bool(flags & _RACE_FREE), bool(flags & _ADD_SIGNING)),
-        OnStockKernel.RUN if flags & _RUNS_ANYWHERE else OnStockKernel.EXIT,
-        tuple(notice for notice in Notice if notices >> notice & 1),
-        *(original_size, entry, range(stubs, stubs + stubs_size), range(front, front + front_size)),
-        *(np.frombuffer(guards, GUARD), sites, rows["word"]),
+        hardening=hardening,
+        notices=tuple(notice for notice in Notice if notices >> notice & 1 and notice.is_stored),
+        original_size=original_size,
+        original_entry=entry,
+        stubs=range(stubs, stubs + stubs_size),
+        front=range(front, front + front_size),
+        guards=np.frombuffer(guards, GUARD),
+        sites=sites,
+        words=rows["word"],
         origin=None,
     )

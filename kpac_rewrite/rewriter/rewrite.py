@@ -17,7 +17,7 @@ from ..elf.image import Image
 from ..elf.layout import Layout
 from ..elf.notes import bti_flags
 from ..elf.writer import Piece
-from ..options import Mode, Options
+from ..options import Hardening, Options
 from ..timing import timed
 from ..unwind.displaced import Saved
 from ..unwind.encoding import unsupported
@@ -170,13 +170,9 @@ def _record(plan: Plan, notices: set[Notice]) -> Record:
         binary.code.address(plan.guards),
         binary.code.at(plan.guards),
     )
-    detours_by_default = options.mode in (Mode.CACHED, Mode.PACPL)
+    asked, race_free = Hardening.of(options), Form.CALL not in plan.form
     return Record(
-        mode=options.mode,
-        scope=options.scope,
-        race_free=options.race_free or (detours_by_default and Form.CALL not in plan.form),
-        add_signing=options.add_signing,
-        on_stock_kernel=options.on_stock_kernel,
+        hardening=replace(asked, race_free=race_free, strict_syscalls=plan.is_strict),
         notices=tuple(sorted(notices)),
         original_size=len(binary.image.data),
         original_entry=binary.image.header.e_entry,
@@ -186,5 +182,4 @@ def _record(plan: Plan, notices: set[Notice]) -> Record:
         sites=sites,
         words=plan.sites.word,
         syscalls=plan.bindings.rows(binary) if options.bind_syscalls else None,
-        strict_syscalls=plan.is_strict,
     )

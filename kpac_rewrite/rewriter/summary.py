@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
+
 import numpy as np
 
 from ..analysis.binary import Binary
@@ -10,8 +12,9 @@ from ..analysis.facts import Outline
 from ..analysis.prologues import first_saves, left_out_marks
 from ..analysis.windows import extent
 from ..arrays import Ints, distinct, ints, joined, spans
-from ..coverage import FUNCTION, Coverage, Excerpts, Kind, is_counted
+from ..coverage import FUNCTION, Coverage, Excerpts, Kind, Notice, is_counted
 from ..syscalls import STORED, with_functions
+from ..version import is_older
 from .forms.interface import Edit, apply_edits
 from .record import Record
 
@@ -53,14 +56,16 @@ def summarise(
         last = np.minimum(last + _CONTEXT, regions.end[region] - 1)
         excerpts = _excerpts(code, first, last - first + 1, edits, record)
     return Coverage(
-        *(record.mode, record.race_free, record.scope, stored, record.original_size, size),
-        *(sites, functions, record.notices),
+        **asdict(record.hardening),
+        already_hardened=stored,
+        original_size=record.original_size,
+        hardened_size=size,
+        sites=sites,
+        functions=functions,
+        notices=record.notices + (Notice.OLDER_RELEASE,) * is_older(record.release),
         excerpts=excerpts,
         unsignable=int(np.count_nonzero(stores & ~unsigned)),
-        add_signing=record.add_signing,
-        on_stock_kernel=record.on_stock_kernel,
         syscalls=None if record.syscalls is None else syscalls,
-        strict_syscalls=record.strict_syscalls,
     )
 
 

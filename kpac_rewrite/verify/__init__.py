@@ -39,6 +39,8 @@ class Verdict:
     problems: tuple[Problem, ...]
     """The first hundred."""
     problem_count: int
+    release: str | None = None
+    """The version that hardened it."""
 
     @property
     def passed(self) -> bool:
@@ -60,7 +62,8 @@ def verify(data: bytes, original: bytes | None = None) -> Verdict:
     except Damage as damage:
         problems.add(damage.address, damage.text)
     sites = int(record.sites.protected.sum()) if record else 0
-    return Verdict(record is not None, sites, tuple(problems.listed), problems.count)
+    release = record.release if record else None
+    return Verdict(record is not None, sites, tuple(problems.listed), problems.count, release)
 
 
 def _check_plain(binary: Binary, original: Binary | None, problems: Problems) -> None:

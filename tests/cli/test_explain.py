@@ -45,7 +45,7 @@ def test_it_follows_the_options(original):
 
 def test_a_hardened_file_tells_what_was_done_whatever_the_options(original, tmp_path):
     heading, rest = explain(put(tmp_path / "new", hardened()), NAME, "--mode=svc").split("\n", 1)
-    assert heading == "Hardened: mode cached, scope all, race-free"
+    assert heading == "Hardened: mode cached, race-free, scope all"
     assert rest == explain(original, NAME).split("\n", 1)[1]
 
 

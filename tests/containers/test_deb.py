@@ -70,7 +70,7 @@ def test_only_programs_digests_a_field_and_the_preinst_change(packages, tmp_path
     before, after = read_tar(part(old, "ctrl")), read_tar(part(new, "ctrl"))
     digests = [hashlib.md5(data).hexdigest().encode() for data in (program(), hardened())]
     assert before["./md5sums"].count(digests[0]) == len(rootfs.PROGRAMS) + 1
-    record = f"Kpac-Hardening: mode=cached scope=all race-free=no version={__version__}"
+    record = f"Kpac-Hardening: mode=cached scope=all race-free=yes version={__version__}"
     assert after == before | {
         "./md5sums": before["./md5sums"].replace(*digests),
         "./control": before["./control"].replace(b" 100\n", f" 100\n{record}\n".encode()),

@@ -161,4 +161,4 @@ def test_a_race_free_file_keeps_every_unsigned_code_address_off_the_stack(progra
             machine.forget()
         machine.call(where.start, number, lambda machine: None, look)
     coverage = hardened.coverage
-    assert (not exposed) == (coverage.race_free or coverage.mode == "svc")
+    assert (not exposed) == coverage.race_free

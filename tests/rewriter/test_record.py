@@ -41,7 +41,7 @@ READABLE = {
 @pytest.mark.parametrize("name", READABLE)
 def test_a_record_is_read_as_documented(name):
     stored = record.unpack(READABLE[name])
-    assert (stored.mode, stored.scope, stored.race_free) == ("rcsc", "strong", True)
+    assert stored.hardening.phrases == ["mode rcsc", "race-free", "scope strong"]
     assert (stored.notices, stored.stubs) == ((Notice.BTI_CLEARED,), range(0x2000, 0x2080))
     assert (stored.original_size, stored.original_entry) == (0x1000, 0x640)
     assert stored.guards.tolist() == [(0x600, 0xD503201F)]
@@ -56,7 +56,7 @@ def test_a_record_is_read_as_documented(name):
 def test_a_record_is_written_as_documented():
     with_front = format_2(HEAD=f"01 01 0600 02000000 {PLACES} 0030000000000000 0001000000000000")
     stored = record.unpack(with_front)
-    assert (stored.add_signing, stored.front, stored.pack()) == (
+    assert (stored.hardening.add_signing, stored.front, stored.pack()) == (
         True,
         range(0x3000, 0x3100),
         with_front,

@@ -8,10 +8,13 @@ would take the package for another than the repository's of that version, and pu
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import fields as fields_of
 
 from ...errors import KpacError, MalformedError
+from ...options import Hardening, kernel_option
+from ...version import __version__
 from .. import dpkg
 from ..budget import Budget
 from ..container import Container, Member, Writing, mismatch, read_small
@@ -62,25 +65,27 @@ class ControlledPackage(Container):
             architecture = self._value(b"Architecture")
             is_for_dpkg = self.kind == "deb" and _DPKG_ARCHITECTURES.fullmatch(architecture)
             fields = self._fields if is_for_dpkg else self._with_size(data.size)
-            self._files["control"].new = Bytes(_with_record(fields, writing.hardening))
-            if is_for_dpkg and writing.kernel_option:
-                self._add_check(writing, writing.kernel_option)
+            self._files["control"].new = Bytes(_with_record(fields, writing.hardenings))
+            if is_for_dpkg:
+                self._set_check(writing, kernel_option(writing.hardenings))
             self._control.write(control, writing)
             yield control, data
 
-    def _add_check(self, writing: Writing, option: str) -> None:
+    def _set_check(self, writing: Writing, option: str | None) -> None:
+        """Any earlier check goes, and with an `option` a new one comes."""
         entries, old = list(self._control.entries), self._files.get("preinst")
         is_odd = any(each.name == "preinst" and not each.regular for each in entries)
-        if is_odd or (old and len(old.names) > 1):
+        if option and (is_odd or (old and len(old.names) > 1)):
             raise KpacError(
                 "its preinst is a link, and cannot take the check of the kernel",
                 "make it a plain file, or use --on-stock-kernel run",
             )
         time = max(0, int(entries[0].latest))
         time = time if writing.epoch is None else min(time, writing.epoch)
-        for name, script in preinst.with_check(
-            self._read("preinst") if old else b"", option
-        ).items():
+        before = {name: self._read(name) for name in preinst.NAMES if name in self._files}
+        after = preinst.with_check(preinst.original(before), option)
+        self._control.dropped |= before.keys() - after.keys()
+        for name, script in after.items():
             if name in self._files:
                 self._files[name].new = Bytes(script)
             else:
@@ -127,10 +132,24 @@ def _field(fields: bytes, name: bytes) -> re.Match[bytes] | None:
     return re.search(rb"^%s:[ \t]*(.*)$" % name, fields, re.MULTILINE | re.IGNORECASE)
 
 
-def _with_record(fields: bytes, hardening: str) -> bytes:
-    record = FIELD + b": " + hardening.encode("ascii")
+def _described(hardenings: Collection[Hardening]) -> str:
+    """A package is race-free if all its files are, and has any other flag if one file has."""
+    words = []
+    for name in (each.name for each in fields_of(Hardening)):
+        values = {getattr(each, name) for each in hardenings}
+        if name == "race_free":
+            words.append(f"race-free={'yes' if all(values) else 'no'}")
+        elif shown := sorted("yes" if v is True else v for v in values - {False, "exit"}):
+            words.append(f"{name.replace('_', '-')}={','.join(shown)}")
+    return " ".join((*words, f"version={__version__}"))
+
+
+def _with_record(fields: bytes, hardenings: Collection[Hardening]) -> bytes:
     if earlier := _field(fields, FIELD):
-        return fields[: earlier.start()] + record + fields[earlier.end() :]
+        fields = fields[: earlier.start()] + fields[earlier.end() + 1 :]
+    if not hardenings:
+        return fields
+    record = FIELD + b": " + _described(hardenings).encode("ascii")
     if description := _field(fields, b"Description"):
         return fields[: description.start()] + record + b"\n" + fields[description.start() :]
     return fields.rstrip() + b"\n" + record + b"\n"

@@ -123,14 +123,7 @@ function fileView(file, list, sites, state) {
     return [view, faint(capital(statusOf(file)), "p"), isLone && gateBox(), attention([...fileItems(file), ...general])];
   }
   view.push(
-    faint(separated([
-      `${capital(statusOf(file))}; mode ${file.mode}`,
-      file.race_free && "race-free",
-      file.add_signing && "signing added",
-      file.bind_syscalls && "system calls bound",
-      file.strict_syscalls && "strict",
-      runsAnywhere(file) && "runs on a stock kernel",
-    ], ", "), "p"),
+    faint(`${capital(statusOf(file))}; ${file.phrases.join(", ")}`, "p"),
     isLone && gateBox(),
     file.status === "planned" && planBox("The file is not hardened yet, so nothing in it is protected now."),
     headline(file, { planned: file.isPlan, scopes: [file.scope], place: filePlace(file) }),
