@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
+
+ADDRESS = re.compile(r"0[xX][0-9a-fA-F]+")
+"""One that stands for the function that holds it."""
 
 
 class Mode(StrEnum):
@@ -109,7 +113,7 @@ class Options:
     """Keep the unsigned address out of the stack: use no call form. Cached mode seldom does."""
     scope: Scope = Scope.ALL
     protect: tuple[str, ...] = ()
-    """Globs of function names to protect whatever the scope."""
+    """Globs of function names, or addresses, to protect whatever the scope."""
     unprotect: tuple[str, ...] = ()
     """Globs of function names to leave out. ``protect`` wins where both match."""
     debug_dirs: tuple[str, ...] = ()

@@ -286,6 +286,8 @@ class FileResult:
     """Of a file that was examined."""
     restored: str = ""
     """A Restoration, if it was to be restored, or to be hardened anew and has changed."""
+    policy: tuple[str, ...] = ()
+    """The reasons of the policy's rules that apply to it, ready to print."""
     already_hardened: bool = False
     counts: Counts | None = None
     exposed: Counts | None = None

@@ -3,7 +3,7 @@
 #
 # It expects this project as a submodule at tools/kpac-rewrite, and a Makefile that builds
 # build/rootfs.ext4. To have later runs held to this one's coverage, commit its report.json as
-# kpac-baseline.json.
+# kpac-baseline.json. A kpac-policy.toml takes the place of the options below.
 name: harden
 
 on: [push, pull_request]
@@ -44,11 +44,13 @@ jobs:
           SOURCE_DATE_EPOCH=$(git log -1 --format=%ct)
           export SOURCE_DATE_EPOCH
           mkdir -p out
-          if [ -f kpac-baseline.json ]; then set -- --baseline kpac-baseline.json; fi
-          kpac-rewrite build/rootfs.ext4 -o out/rootfs.ext4 --add-signing \
-            --fail-under-functions 95 "$@" \
+          policy=
+          set -- --add-signing --fail-under-functions 95
+          if [ -f kpac-policy.toml ]; then policy=--policy=kpac-policy.toml; set -- $policy; fi
+          if [ -f kpac-baseline.json ]; then set -- "$@" --baseline kpac-baseline.json; fi
+          kpac-rewrite build/rootfs.ext4 -o out/rootfs.ext4 "$@" \
             --report out/report.json --report out/report.html --report out/report.sarif
-          kpac-rewrite verify out/rootfs.ext4 --original build/rootfs.ext4
+          kpac-rewrite verify out/rootfs.ext4 --original build/rootfs.ext4 $policy
 
       - id: boot
         run: |

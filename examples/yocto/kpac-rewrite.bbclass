@@ -18,14 +18,22 @@ KPAC_MODE ?= "cached"
 KPAC_FAIL_UNDER ?= "95"
 # Add such as --on-stock-kernel run, --exclude GLOB or --baseline REPORT.json.
 KPAC_EXTRA_ARGS ?= "--add-signing"
+# The absolute path of a policy file, which then takes the place of the three settings above.
+KPAC_POLICY ?= ""
 KPAC_REPORT ?= "${IMGDEPLOYDIR}/${IMAGE_LINK_NAME}.kpac"
 
 kpac_rewrite_rootfs() {
-	"${KPAC_REWRITE}" "${IMAGE_ROOTFS}" --in-place \
-		--mode "${KPAC_MODE}" --fail-under-functions "${KPAC_FAIL_UNDER}" \
-		--report "${KPAC_REPORT}.json" --report "${KPAC_REPORT}.html" \
-		${KPAC_EXTRA_ARGS}
+	if [ -n "${KPAC_POLICY}" ]; then
+		set -- --policy "${KPAC_POLICY}"
+	else
+		set -- --mode "${KPAC_MODE}" --fail-under-functions "${KPAC_FAIL_UNDER}" ${KPAC_EXTRA_ARGS}
+	fi
+	"${KPAC_REWRITE}" "${IMAGE_ROOTFS}" --in-place "$@" \
+		--report "${KPAC_REPORT}.json" --report "${KPAC_REPORT}.html"
 }
+
+# An edit to the policy makes the image anew.
+do_rootfs[file-checksums] += "${@d.getVar('KPAC_POLICY') and d.getVar('KPAC_POLICY') + ':True'}"
 
 # Kirkstone needs the semicolon. Later releases take each word for a dependency of do_rootfs, so
 # without the space they would not run it again when a KPAC_ variable changes.

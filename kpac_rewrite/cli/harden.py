@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,11 +11,12 @@ from ..options import Options
 from ..reports.formats import format_of
 from .shared import (
     NUMPY_MIB,
-    PATH,
     Gates,
     Resources,
     address_space,
+    by_path,
     gate_options,
+    policy_option,
     resource_options,
     rewrite_options,
     rule_options,
@@ -37,14 +38,22 @@ class _Command(click.Command):
     context_class = _Context
 
 
+class _ReportPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if format_of(value) is None:
+            self.fail(f"{value!r} must end in .txt, .json, .sarif or .html", param, ctx)
+        return value
+
+
 @click.command("harden", cls=_Command, options_metavar="(-o OUT | --in-place) [OPTIONS]")
 @target_options
+@policy_option
 @rewrite_options
 @rule_options
 @click.option(
     "--report",
     "reports",
-    type=PATH,
+    type=_ReportPath(),
     multiple=True,
     metavar="FILE",
     help="Write a report: FILE.txt, .json, .sarif or .html. May be repeated.",
@@ -71,7 +80,7 @@ def command(
 
     IN is an ELF file, a directory, a package, an archive or an image. OUT is of the same kind.
     """
-    named = [(path, _report_format(path)) for path in reports]
+    named = [(path, format_of(path) or "") for path in reports]
     address_space(NUMPY_MIB)
 
     from ..containers.jobs import Settings, Task
@@ -83,16 +92,8 @@ def command(
         session.warn(results)
 
     settings = target.fill(
-        Settings(options, rules, task=Task.REHARDEN if reharden else Task.HARDEN)
+        Settings(*by_path(options, rules), task=Task.REHARDEN if reharden else Task.HARDEN)
     )
     session.run(
         target.source, target.output, settings, resources, gates, named, None if quiet else tell
     )
-
-
-def _report_format(path: str) -> str:
-    name = format_of(path)
-    if name is None:
-        message = f"{path!r} must end in .txt, .json, .sarif or .html"
-        raise click.BadParameter(message, param_hint="--report")
-    return name

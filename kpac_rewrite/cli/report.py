@@ -13,7 +13,9 @@ from .shared import (
     Gates,
     Resources,
     address_space,
+    by_path,
     gate_options,
+    policy_option,
     resource_options,
     rewrite_options,
     rule_options,
@@ -34,6 +36,7 @@ from .shared import (
 @click.option(
     "--functions", is_flag=True, help="In the text format, list each function and skipped site."
 )
+@policy_option
 @gate_options
 @rewrite_options
 @rule_options
@@ -58,6 +61,6 @@ def command(
     from . import session
 
     detail = Detail.SITES if functions else Detail.COUNTS
-    settings = Settings(options, rules, write=False, detail=detail)
+    settings = Settings(*by_path(options, rules), write=False, detail=detail)
     reports = [(output, name or format_of(output) or "text")]
     session.run(path, None, settings, resources, gates, reports)

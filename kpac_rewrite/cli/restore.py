@@ -11,7 +11,15 @@ import click
 
 from ..containers.rules import Rule, Rules
 from ..names import printable
-from .shared import NUMPY_MIB, Gates, Resources, address_space, resource_options, rule_options
+from .shared import (
+    NUMPY_MIB,
+    Gates,
+    Resources,
+    address_space,
+    policy_option,
+    resource_options,
+    rule_options,
+)
 from .targets import Target, target_options
 
 if TYPE_CHECKING:
@@ -20,6 +28,7 @@ if TYPE_CHECKING:
 
 @click.command("restore", options_metavar="(-o OUT | --in-place) [OPTIONS]")
 @target_options
+@policy_option
 @rule_options
 @resource_options
 @click.option("-q", "--quiet", is_flag=True, help="Print no summary and no warnings.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -15,17 +15,17 @@ from .. import outputs
 from ..api import Restoration, debug_files
 from ..containers.batch import process
 from ..containers.files import ELF_MAGIC, io_error
-from ..containers.jobs import Detail, Settings
+from ..containers.jobs import Detail, Settings, Task
 from ..containers.kinds import ELF, detect
 from ..containers.rules import Rules
 from ..containers.runner import Progress, Runner, available_cores, no_progress
 from ..names import printable
-from ..options import Options
+from ..options import ADDRESS, Options
 from ..reports import formats
 from ..reports.text import reasons
 from ..results import WARNINGS, Results, Status, plural
 from . import EXIT_FAILED, EXIT_REFUSED
-from .shared import Gates, Resources
+from .shared import Gates, Resources, current_policy
 
 if TYPE_CHECKING:
     from ..reports.gate import Failure
@@ -56,6 +56,9 @@ def run(
 ) -> None:
     """Do the work and exit with its status. Each report is a path and a format."""
     kind = detect(source)
+    names = (*settings.options.protect, *settings.options.unprotect)
+    for address in filter(ADDRESS.fullmatch, names if kind != ELF else ()):
+        raise click.UsageError(f"{address} is an address in one file; write FILE:{address}")
     target = _plan(source, target, [path for path, _ in reports], settings.options, gates)
     judge = _judge(gates)
     detail = max([settings.detail, *(_DETAIL[name] for _, name in reports)])
@@ -66,7 +69,7 @@ def run(
             matched = process(source, target, whole, runner, results)
         if not len(results):
             results.warnings.append("found no ELF files")
-        results.warnings += _unmatched_globs(settings.options, results)
+        results.warnings += _unmatched_globs(settings, results)
         idle = list(_idle_rules(settings.rules, matched))
         results.warnings += idle
         failures = judge(results)
@@ -123,8 +126,10 @@ def warn(results: Results) -> None:
         say("not opened", line)
 
 
-def _unmatched_globs(options: Options, results: Results) -> Iterator[str]:
-    for flag, globs in (("--protect", options.protect), ("--unprotect", options.unprotect)):
+def _unmatched_globs(settings: Settings, results: Results) -> Iterator[str]:
+    choices = [asdict(settings.options), *(dict(each.changes) for each in settings.rules.by_path)]
+    for flag in ("--protect", "--unprotect") if settings.task is not Task.RESTORE else ():
+        globs = (glob for each in choices for glob in each.get(flag[2:], ()))
         for glob in dict.fromkeys(globs):
             if glob not in results.matched_globs:
                 yield (
@@ -138,6 +143,10 @@ def _idle_rules(rules: Rules, matched: set[str]) -> Iterator[str]:
         for glob in dict.fromkeys(globs):
             if glob not in matched:
                 yield f"{flag} {printable(glob)} matches nothing"
+    for rule in rules.by_path:
+        for glob in rule.paths:
+            if glob not in matched:
+                yield f"{rule.where}: {printable(glob)} matches nothing"
 
 
 def _plan(
@@ -146,6 +155,7 @@ def _plan(
     """Refuse now what would lose a file, or fail only after all the work. Return the target."""
     plan = outputs.Plan()
     plan.reads("baseline", gates.baseline)
+    plan.reads("policy", current_policy().path)
     for each in debug_files(source, filter(None, (target, *reports)), options):
         plan.reads("debug file", each)
     if target is None:

@@ -6,15 +6,18 @@ import functools
 import re
 import resource
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from decimal import Decimal
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ..containers.rules import OPTIONAL_RULES, Rules
 from ..errors import KpacError
+from ..names import printable
 from ..options import Mode, OnStockKernel, Options, Scope
+from . import policy
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -86,15 +89,83 @@ def bundle(name: str, build: Callable[..., object], **options: Decorator) -> Dec
     return decorate
 
 
-def _globs(flag: str, text: str) -> Decorator:
-    return click.option(flag, multiple=True, metavar="GLOB", help=f"{text} May be repeated.")
+def current_policy() -> policy.Policy:
+    found: policy.Policy = click.get_current_context().meta.get("policy", policy.Policy())
+    return found
 
 
-def _options(**chosen: Any) -> Options:
+def given(name: str) -> tuple[str, ...]:
+    """The part of a repeated option that flags have given, and not the policy."""
+    values: tuple[str, ...] = click.get_current_context().meta.get(f"given {name}", ())
+    return values
+
+
+def _use_policy(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    if path is not None and not context.resilient_parsing:
+        context.meta["policy"] = loaded = policy.load(path, context)
+        context.default_map = dict(loaded.values)
+
+
+def _adds_to_policy(
+    context: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> tuple[str, ...]:
+    """One more --exclude must not drop those of the policy."""
+    name = option.name or ""
+    if context.get_parameter_source(name) is not ParameterSource.COMMANDLINE:
+        return values
+    context.meta[f"given {name}"] = values
+    return (*current_policy().values.get(name, ()), *values)
+
+
+def _unless_overruled(values: tuple[str, ...], name: str, opposite: str) -> tuple[str, ...]:
+    """These usually win over their opposites, but not from a policy over a flag."""
+    return tuple(each for each in values if each in given(name) or each not in given(opposite))
+
+
+policy_option = click.option(
+    "--policy",
+    type=PATH,
+    metavar="FILE",
+    is_eager=True,
+    expose_value=False,
+    callback=_use_policy,
+    help="Take options from this TOML file, with its rules for paths. Flags win over the rest.",
+)
+
+
+def repeated(*names: str, text: str, **settings: Any) -> Decorator:
+    settings = settings or {"metavar": "GLOB"}
+    help = f"{text} May be repeated."
+    return click.option(*names, multiple=True, callback=_adds_to_policy, help=help, **settings)
+
+
+def _options(protect: tuple[str, ...], **chosen: Any) -> Options:
     try:
-        return Options(**chosen)
+        options = Options(protect=_unless_overruled(protect, "protect", "unprotect"), **chosen)
     except ValueError as error:
-        raise click.UsageError(str(error)) from None
+        path = current_policy().path
+        raise click.UsageError(
+            f"{error}{f', here or in {printable(path)}' if path else ''}"
+        ) from None
+    for rule in current_policy().rules:
+        try:
+            Options(**rule.applied(asdict(options)))
+        except ValueError as error:
+            raise click.UsageError(f"{rule.where}: {error}") from None
+    return options
+
+
+def rules_of(
+    exclude: tuple[str, ...] = (), include: tuple[str, ...] = (), ignore: tuple[str, ...] = ()
+) -> Rules:
+    include = _unless_overruled(include, "include", "exclude")
+    return Rules(exclude, include, frozenset(ignore), by_path=current_policy().rules)
+
+
+def by_path(options: Options, rules: Rules) -> tuple[Options, Rules]:
+    """With each FILE:FUNCTION moved from the options into a rule, which wins over the policy's."""
+    options, named = policy.by_file(options)
+    return options, replace(rules, by_path=rules.by_path + named)
 
 
 rewrite_options = bundle(
@@ -148,32 +219,36 @@ rewrite_options = bundle(
         help="Protect every function; or those that take an address in their frame; or those with "
         "a local array, or char array (these two need DWARF).",
     ),
-    protect=_globs("--protect", "Protect the functions of this name whatever the scope."),
-    unprotect=_globs("--unprotect", "Leave out the functions of this name."),
-    debug_dirs=click.option(
+    protect=repeated(
+        "--protect",
+        text="Protect these functions whatever the scope: NAME, 0xADDRESS, or FILE: and either.",
+    ),
+    unprotect=repeated("--unprotect", text="Leave out these functions, named as for --protect."),
+    debug_dirs=repeated(
         "--debug-dir",
         "debug_dirs",
-        multiple=True,
         type=click.Path(exists=True),
-        help="A separate debug file, or a directory of them. The input's own usr/lib/debug is "
-        "searched too. May be repeated.",
+        text="A separate debug file, or a directory of them. The input's own usr/lib/debug is "
+        "searched too.",
     ),
 )
 
 rule_options = bundle(
     "rules",
-    lambda exclude, include, ignore: Rules(exclude, include, frozenset(ignore)),
-    exclude=_globs(
-        "--exclude", "Leave alone the files and directories of this name, or path from the root."
+    rules_of,
+    exclude=repeated(
+        "--exclude",
+        text="Leave alone the files and directories of this name, or path from the root.",
     ),
-    include=_globs("--include", "Harden these files despite --exclude and the built-in rules."),
-    ignore=click.option(
+    include=repeated(
+        "--include", text="Harden these files despite --exclude and the built-in rules."
+    ),
+    ignore=repeated(
         "--ignore-rule",
         "ignore",
-        multiple=True,
         type=click.Choice([rule.value for rule in OPTIONAL_RULES]),
         metavar="RULE",
-        help=f"Switch off a rule that leaves files alone: {', '.join(OPTIONAL_RULES)}.",
+        text=f"Switch off a rule that leaves files alone: {', '.join(OPTIONAL_RULES)}.",
     ),
 )
 

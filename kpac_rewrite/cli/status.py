@@ -7,19 +7,14 @@ from dataclasses import asdict
 
 import click
 
-from ..containers.rules import Rules
 from . import EXIT_FAILED
-from .shared import NUMPY_MIB, address_space
+from .shared import NUMPY_MIB, address_space, current_policy, policy_option, repeated, rules_of
 
 
 @click.command("status")
 @click.option("--format", "name", type=click.Choice(["text", "json"]), default="text")
-@click.option(
-    "--exclude",
-    multiple=True,
-    metavar="GLOB",
-    help="Accept that files of this name, or path, are unprotected. May be repeated.",
-)
+@policy_option
+@repeated("--exclude", text="Accept that files of this name, or path, are unprotected.")
 @click.option(
     "--allow-failures",
     type=click.IntRange(0),
@@ -36,7 +31,9 @@ def command(name: str, exclude: tuple[str, ...], allow_failures: int) -> None:
     address_space(NUMPY_MIB)
     from ..device import status
 
-    found = status.collect(Rules(exclude), allow_failures)
+    found = status.collect(
+        rules_of(exclude, current_policy().values.get("include", ())), allow_failures
+    )
     lines = [json.dumps(asdict(found), indent=2)] if name == "json" else status.render(found)
     click.echo("\n".join(lines).encode())
     if found.problems:

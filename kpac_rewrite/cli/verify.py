@@ -12,7 +12,15 @@ from ..containers.rules import Rules
 from ..names import inert, printable
 from ..version import is_older
 from . import EXIT_FAILED, EXIT_REFUSED
-from .shared import PATH, Resources, address_space, resource_options, rule_options
+from .shared import (
+    PATH,
+    Resources,
+    address_space,
+    current_policy,
+    policy_option,
+    resource_options,
+    rule_options,
+)
 
 _SHOWN = 10
 _NEEDED_MIB = 192
@@ -27,6 +35,7 @@ _OLDER = "from an older release"
     help="What HARDENED was made from: also check that nothing else in its ELF files changed.",
 )
 @click.option("--all", "show_all", is_flag=True, help="List up to 100 problems a file, not 10.")
+@policy_option
 @rule_options
 @resource_options
 def command(
@@ -35,9 +44,10 @@ def command(
     """Check a hardened file, tree, package, archive or image.
 
     It shares no code with the rewriter. Each problem goes to standard output with its file and
-    address, and makes the exit status 1. Repeat the --exclude and --include of the hardening.
+    address, and makes the exit status 1. Repeat the hardening's --policy, or its --exclude and
+    --include.
     """
-    if resources.scheduler:
+    if resources.scheduler not in (None, current_policy().values.get("scheduler")):
         raise click.UsageError("verify runs on this machine only; drop --scheduler")
     limit = address_space(_NEEDED_MIB)
     from ..verify.batch import verify_all

@@ -97,6 +97,7 @@ def _harden_elf(
     if why and not why.by_header and why != NO_CODE and not name.endswith(".ko"):
         raise KpacError(why.text, f"leave it alone, or pass --ignore-rule {why.rule}")
     source = file.head[:HEADER_SIZE] if why and why.by_header else path
+    settings = replace(settings, rules=settings.rules.inside(file.names))
     outcome = harden_elf(Job(harden_elf, (name,), source, settings))
     results.add(outcome.results[0])
     data = outcome.data

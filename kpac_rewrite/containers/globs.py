@@ -45,7 +45,7 @@ def among(
         meanings[glob] = tuple(dict.fromkeys(patterns))
         if level.has(patterns):
             matched.add(glob)
-        elif glob in rules.exclude and glob not in matched and not is_package:
+        elif glob in rules.excluding and glob not in matched and not is_package:
             near[glob] = tuple(_near_misses(glob))
     return replace(rules, meanings=meanings, near=near, matched=frozenset(matched))
 

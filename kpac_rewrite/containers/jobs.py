@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
+from functools import partial
 
 from ..api import harden, inspect, restore
 from ..arrays import Buffer
@@ -134,18 +135,20 @@ def harden_elf(job: Job) -> Outcome:
     if settings.task is Task.RESTORE:
         new, result = original, FileResult(job.names[0], Status.UNCHANGED, restored=how)
         return Outcome([result], None if new is data or not settings.write else new)
-    options, detail = settings.options, settings.detail > Detail.COUNTS
+    options, rules = settings.rules.options_for(job.names, settings.options)
+    detail, reasons = settings.detail > Detail.COUNTS, tuple(r.reason for r in rules if r.reason)
+    result_of = partial(_result, job, reasons)
     if original is data and not settings.write:
-        return Outcome([_result(job, inspect(data, options, path=path, detail=detail))])
+        return Outcome([result_of(inspect(data, options, path=path, detail=detail))])
     new, coverage = harden(original, options, path=path, detail=detail)
     if original is data:
-        return Outcome([_result(job, coverage)], None if new is data else new)
+        return Outcome([result_of(coverage)], None if new is data else new)
     if memoryview(new) == memoryview(data):
-        return Outcome([_result(job, replace(coverage, already_hardened=True))])
-    return Outcome([replace(_result(job, coverage), restored=how)], new if settings.write else None)
+        return Outcome([result_of(replace(coverage, already_hardened=True))])
+    return Outcome([replace(result_of(coverage), restored=how)], new if settings.write else None)
 
 
-def _result(job: Job, coverage: Coverage) -> FileResult:
+def _result(job: Job, reasons: tuple[str, ...], coverage: Coverage) -> FileResult:
     sites, detail, counts = coverage.sites, job.settings.detail, Counts.of(coverage)
     binds = counts.syscalls.bound or counts.syscalls.announcers or coverage.strict_syscalls
     if coverage.already_hardened:
@@ -161,6 +164,7 @@ def _result(job: Job, coverage: Coverage) -> FileResult:
         links=job.names[1:],
         hardening=Hardening.of(coverage),
         already_hardened=coverage.already_hardened,
+        policy=reasons,
         counts=counts,
         skipped=skipped_groups(coverage),
         notices=coverage.notices,

@@ -85,7 +85,8 @@ def harden_members(
     The container has these `names` at the `outer` level. Its members are reported at the `inner`.
     """
     rules = outer.settings.rules
-    inner = replace(inner, settings=replace(inner.settings, rules=rules_in(container, rules)))
+    inner_rules = rules_in(container, rules.inside(names))
+    inner = replace(inner, settings=replace(inner.settings, rules=inner_rules))
     inner.matched.update(inner.settings.rules.matched)
     found = survey(container, inner.settings.rules, outer.budget)
     why = None if inner.is_held else holding(container, names, verdict, found, rules)
@@ -224,7 +225,11 @@ def _harden_programs(
 @contextmanager
 def _own_debug_files(members: list[Member], settings: Settings) -> Iterator[Settings]:
     """Let scopes and reports find the container's own DWARF, under names of hex digits only."""
-    if settings.options.scope not in (Scope.ARRAY, Scope.CHAR) and not settings.detail:
+    scopes = {
+        settings.options.scope,
+        *(dict(r.changes).get("scope") for r in settings.rules.by_path),
+    }
+    if not scopes & {Scope.ARRAY, Scope.CHAR} and not settings.detail:
         yield settings
         return
     with ExitStack() as stack:

@@ -8,10 +8,13 @@ import posixpath
 import re
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
+from typing import Any
 
+from ..errors import KpacError
 from ..names import inert, printable
+from ..options import Options
 from ..outputs.metadata import SIGNED_ATTRIBUTES
 from .files import ELF_MAGIC
 from .views import CHUNK, View
@@ -137,6 +140,31 @@ def _compiled(pattern: str, or_above: bool) -> re.Pattern[str]:
     return re.compile("|".join(fnmatch.translate(each + end) for each in patterns for end in ends))
 
 
+@dataclass(frozen=True, kw_only=True)
+class PathRule:
+    """What the user wants for some files, and for all that lies in them."""
+
+    paths: tuple[str, ...]
+    changes: tuple[tuple[str, Any], ...]
+    """Fields of Options, with their values. Names of functions are added to those before."""
+    where: str
+    """Its line in the policy, or the flag that it stands for. This and the reason are printable."""
+    reason: str = ""
+    excludes: bool | None = None
+    """Whether the files are left alone, if it says."""
+    includes: bool = False
+
+    def applied(self, values: dict[str, Any]) -> dict[str, Any]:
+        changes = dict(self.changes)
+        # In Options `protect` wins, so a later rule's `unprotect` must take its names out of that.
+        kept = [name for name in values["protect"] if name not in changes.get("unprotect", ())]
+        names = {
+            "protect": (*kept, *changes.get("protect", ())),
+            "unprotect": (*values["unprotect"], *changes.get("unprotect", ())),
+        }
+        return values | changes | names
+
+
 @dataclass(frozen=True)
 class Rules:
     """The built-in rules with the user's changes."""
@@ -146,6 +174,10 @@ class Rules:
     """Globs of files to harden whatever `exclude` and the optional rules say."""
     ignore: frozenset[str] = frozenset()
     """Optional rules to switch off."""
+    by_path: tuple[PathRule, ...] = ()
+    """The later ones win, and all win over the above."""
+    around: frozenset[PathRule] = frozenset()
+    """Those that match a container around this level."""
     meanings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The patterns that a glob stands for at one level. globs.py sets this and the next two."""
     near: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -155,7 +187,36 @@ class Rules:
 
     @property
     def globs(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*self.exclude, *self.include)))
+        paths = (glob for rule in self.by_path for glob in rule.paths)
+        return tuple(dict.fromkeys((*self.exclude, *self.include, *paths)))
+
+    @property
+    def excluding(self) -> set[str]:
+        """The globs that leave files alone."""
+        return {*self.exclude, *(glob for r in self.by_path if r.excludes for glob in r.paths)}
+
+    def inside(self, names: Sequence[str]) -> Rules:
+        """The rules for what a container of these names holds."""
+        return replace(self, around=self.around | set(self._matching(names)))
+
+    def options_for(self, names: Sequence[str], options: Options) -> tuple[Options, list[PathRule]]:
+        """A file's own options, and the rules that have made them so."""
+        matching = self.inside(names).around
+        rules, values = [rule for rule in self.by_path if rule in matching], asdict(options)
+        for rule in rules:
+            values = rule.applied(values)
+        try:
+            return Options(**values), rules
+        except ValueError as error:
+            places = " and ".join(rule.where for rule in rules)
+            raise KpacError(f"under {places}, {error}", "mend the policy") from None
+
+    def _matching(self, names: Sequence[str]) -> list[PathRule]:
+        return [r for r in self.by_path if any(self._matches(names, glob) for glob in r.paths)]
+
+    def _last_word(self, names: Sequence[str]) -> PathRule | None:
+        """The last rule that says whether the file is left alone."""
+        return next((r for r in self._matching(names)[::-1] if r.excludes is not None), None)
 
     def judge_by_name(self, file: Candidate) -> LeftAlone | None:
         """The first rule that leaves an ELF file alone, of those that read only its head."""
@@ -195,6 +256,9 @@ class Rules:
         return LeftAlone(why.rule, text, unopened=True)
 
     def excluded(self, names: Sequence[str]) -> LeftAlone | None:
+        if rule := self._last_word(names):
+            text = f"excluded by the policy: {rule.reason}"
+            return LeftAlone(Rule.EXCLUDED, text) if rule.excludes else None
         for glob in self.exclude:
             if self._matches(names, glob) and not self._includes(names):
                 return LeftAlone(Rule.EXCLUDED, f"matches --exclude {printable(glob)}")
@@ -205,6 +269,8 @@ class Rules:
         return why.rule not in self.ignore and not self._includes(names)
 
     def _includes(self, names: Sequence[str]) -> bool:
+        if (rule := self._last_word(names)) and (rule.includes or rule.excludes):
+            return rule.includes
         return any(self._matches(names, glob) for glob in self.include)
 
     def _matches(self, names: Sequence[str], glob: str) -> bool:

@@ -16,10 +16,13 @@ from ..names import printable
 
 CONFIGURATION = "/etc/apt/apt.conf.d/99kpac-rewrite"
 SCRIPT = "/usr/local/libexec/kpac-rewrite-apt"
+POLICY = "/etc/kpac-rewrite/policy.toml"
+"""Where a policy from outside the root is copied to."""
 STAGED = "/var/cache/kpac-rewrite/apt"
 
 _SEARCHED = ("usr/local/sbin", "usr/local/bin", "usr/sbin", "usr/bin", "sbin", "bin")
 _OTHER_DPKG = re.compile(r"^\s*Dir::Bin::dpkg\b", re.IGNORECASE | re.MULTILINE)
+_COMMAND = re.compile(rf" stage-apt {STAGED}(.*) \|\| status=", re.DOTALL)
 _SETTINGS = f"""\
 // `kpac-rewrite hook apt` wrote this. Without this file, the hook is off.
 DPkg::Pre-Install-Pkgs:: "{SCRIPT} stage";
@@ -28,7 +31,7 @@ DPkg::Post-Invoke:: "{SCRIPT} clean";
 """
 
 
-def install(root: Path, flags: Sequence[str]) -> Iterator[str]:
+def install(root: Path, flags: Sequence[str], policy: Path | None) -> Iterator[str]:
     """Yields warnings. In another root than /, the hook runs the `kpac-rewrite` that it has."""
     configuration, script = _inside(root, CONFIGURATION), _inside(root, SCRIPT)
     if not configuration.parent.is_dir():
@@ -49,10 +52,23 @@ def install(root: Path, flags: Sequence[str]) -> Iterator[str]:
         "CONFIGURATION": [CONFIGURATION],
         "COMMAND": [*command, "hook", "stage-apt", STAGED, *flags],
     }
+    if policy is not None:
+        _inside(root, POLICY).parent.mkdir(exist_ok=True)
+        _write(_inside(root, POLICY), os.fsdecode(policy.read_bytes()), 0o644)
     template = Path(__file__).with_name("apt-hook").read_text()
     script.parent.mkdir(parents=True, exist_ok=True)
     _write(script, re.sub(r"@([A-Z]+)@", lambda name: shlex.join(words[name[1]]), template), 0o755)
     _write(configuration, _SETTINGS, 0o644)
+
+
+def flags(root: Path) -> list[str] | None:
+    """The options of the hook that is installed, if one is."""
+    if not _inside(root, CONFIGURATION).exists() or not _inside(root, SCRIPT).exists():
+        return None
+    found = _COMMAND.search(os.fsdecode(_inside(root, SCRIPT).read_bytes()))
+    with suppress(ValueError):  # Someone has edited it.
+        return shlex.split(found[1] if found else "")
+    return []
 
 
 def remove(root: Path) -> bool:

@@ -121,6 +121,8 @@ def _examined(file: FileResult, counts: Counts) -> Iterator[Finding]:
             yield _finding(f"uncounted_{label(reason)}", cause, EXPECTED, 0, sites)
         else:
             yield _finding(label(reason), cause, reason.remedy, functions, sites)
+    for because in file.policy:
+        yield _finding("policy", f"by a rule of the policy: {because}", EXPECTED)
     for notice in file.notices:
         if notice != Notice.NO_SITES:
             yield _finding(label(notice), notice.cause, notice.remedy)

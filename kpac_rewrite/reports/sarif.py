@@ -67,6 +67,7 @@ _RULES = {
     ),
     "unsigned-functions": _Rule("note", *UNSIGNED),
     "out-of-scope": _Rule("note", "sites were left out by the scope or by name", EXPECTED),
+    "policy": _Rule("note", "a rule of the policy gave the file its options", EXPECTED),
     "left-alone": _Rule("note", "a rule left the file as it was", _IN_MESSAGE),
     "unopened": _Rule("warning", "a container that may hold programs was not opened", _IN_MESSAGE),
     "failed": _Rule("error", "the file could not be hardened", _IN_MESSAGE),

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from ..arrays import Ints, ints
 from ..elf.dynamic import Dynamic, records, string_at
-from ..elf.image import MAX_ADDRESS, Image
+from ..elf.image import MAX_ADDRESS, PF_X, Image
 from ..elf.symbols import STT_FUNC, STT_GNU_IFUNC, SYM, Symbols
-from ..options import Options
+from ..options import ADDRESS, Options
 from .debugfile import DebugFile, find
 
 
@@ -31,13 +31,18 @@ def functions(image: Image, symbols: Symbols, debug: DebugFile | None) -> list[t
 
 
 def matching(functions: list[tuple[bytes, int]], globs: Sequence[str]) -> Ints:
-    """The addresses of the functions that match. ``f`` also names ``f.part.0`` and ``f@V1``."""
-    if not globs:
-        return ints()
+    """The addresses of the functions that match. ``f`` also names ``f.part.0`` and ``f@V1``.
+
+    A glob such as ``0x1f8`` stands for itself, and so for the function that holds it.
+    """
+    addresses = [min(int(glob, 16), MAX_ADDRESS) & ~3 for glob in globs if ADDRESS.fullmatch(glob)]
+    if len(addresses) == len(globs):
+        return ints(addresses)
     matches = re.compile("|".join(map(fnmatch.translate, globs))).match
     stem = re.compile(r"[.@]")
     names = ((os.fsdecode(name), address) for name, address in functions)
-    return ints([at for name, at in names if matches(name) or matches(stem.split(name, 1)[0])])
+    found = [at for name, at in names if matches(name) or matches(stem.split(name, 1)[0])]
+    return ints(found + addresses)
 
 
 def matched_globs(image: Image, options: Options, path: str | None) -> frozenset[str]:
@@ -45,5 +50,9 @@ def matched_globs(image: Image, options: Options, path: str | None) -> frozenset
     debug = find(image, path, options.debug_dirs)
     known = functions(image, Symbols(image, Dynamic(image)), debug)
     globs = (*options.protect, *options.unprotect)
-    # A function that is only imported has the address zero.
-    return frozenset(glob for glob in globs if matching(known, [glob]).any())
+
+    def is_code(address: int) -> bool:
+        """A function that is only imported has the address zero."""
+        return bool(address and (load := image.load_at(address)) and load.p_flags & PF_X)
+
+    return frozenset(g for g in globs if any(map(is_code, matching(known, [g]).tolist())))

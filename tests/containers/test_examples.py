@@ -20,8 +20,47 @@ from tests.vm.test_boot import firmware
 EXAMPLES = REPOSITORY / "examples"
 
 
+POLICY = b"""
+fail-under = 99
+[[rule]]
+paths = ["app"]
+mode = "svc"
+reason = "It seldom runs"
+[[rule]]
+paths = ["vendor"]
+exclude = true
+reason = "It is not ours to change"
+"""
+
+
 def hardened():
     return bytes(harden(program(), Options(add_signing=True)).data)
+
+
+def test_one_policy_serves_all_three(tmp_path):
+    files = {"app": program(), "vendor": program()}
+    expected = files | {"app": bytes(harden(program(), Options("svc")).data)}
+    policy = put(tmp_path / "kpac-policy.toml", POLICY)
+
+    script = shutil.copy(EXAMPLES / "buildroot/post-fakeroot.sh", tmp_path)
+    env = {"BINARIES_DIR": str(tmp_path), "BR2_CONFIG": str(policy), "BUILD_DIR": str(tmp_path)}
+    spawn(make_tree(tmp_path / "target", files), command=[script], env=env)
+    assert contents(tmp_path / "target") == expected
+
+    make_tree(tmp_path / "rootfs", files)
+    assert "KPAC_POLICY" in bitbake(tmp_path, f"KPAC_POLICY={policy}").split()
+    assert contents(tmp_path / "rootfs") == expected
+
+    make_ext(tmp_path / "build/rootfs.ext4", make_tree(tmp_path / "build/in", files), 8 * MIB)
+    start_repository(tmp_path)
+    run_step("harden", tmp_path)
+    assert {name: read_ext(tmp_path / "out/rootfs.ext4", name) for name in files} == expected
+
+
+def start_repository(directory):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")
+    run_tool("git", "init", directory)
+    run_tool("git", *identity, "commit", "--allow-empty", "--no-gpg-sign", "-m.", cwd=directory)
 
 
 def test_buildroot_script(tmp_path):
@@ -76,9 +115,7 @@ def test_ci_job(tmp_path):
     def build(data):
         make_ext(tmp_path / "build/rootfs.ext4", make_tree(tmp_path / "build/in", data), 8 * MIB)
 
-    identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")
-    run_tool("git", "init", tmp_path)
-    run_tool("git", *identity, "commit", "--allow-empty", "--no-gpg-sign", "-m.", cwd=tmp_path)
+    start_repository(tmp_path)
     build({"app": program(), "other": program()})
     run_step("harden", tmp_path)
     assert read_ext(tmp_path / "out/rootfs.ext4", "app") == hardened()

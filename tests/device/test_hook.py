@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from kpac_rewrite.device.apt import CONFIGURATION, SCRIPT, STAGED
+from kpac_rewrite.device.apt import CONFIGURATION, POLICY, SCRIPT, STAGED
 from tests.cli.helpers import contents, hardened, make_tree, program, put, spawn
 from tests.containers.helpers import make_deb, read_deb
 from tests.device.board import make_repository, run_on_board
@@ -28,18 +28,23 @@ def test_it_is_installed_changed_and_removed(root):
     before = contents(root)
     assert "has no kpac-rewrite yet" in hook(root, "--mode", "svc").stderr
     put(root / "usr/local/bin/kpac-rewrite", b"")
-    assert hook(root).stderr == "" and b"svc" not in contents(root)[SCRIPT[1:]]
+    assert hook(root, "--show").stdout == "--mode=svc\n"
+    assert hook(root, "--mode=svc", "--add-signing").stderr == ""
+    assert hook(root).stderr.endswith("the hook no longer has --mode=svc --add-signing\n")
+    assert hook(root, "--show").stdout == "the default options\n"
+    assert b"svc" not in contents(root)[SCRIPT[1:]]
     settings = run_tool("apt-config", "-c", f"{root}{CONFIGURATION}", "dump")
     assert f'DPkg::Pre-Install-Pkgs:: "{SCRIPT} stage";' in settings
     assert hook(root, "--remove").stdout == "removed the hook\n"
     assert hook(root, "--remove").stdout == "there was no hook\n"
+    assert hook(root, "--show").stdout == "there is no hook\n"
     assert contents(root) == before | {"usr/local/bin/kpac-rewrite": b""}
 
 
 def test_the_options_reach_the_command_as_text(root, tmp_path):
     odd = "a b'\"$(touch pwned)\n@STAGED@"
     flags = ["--add-signing", "--on-stock-kernel=run", f"--exclude={odd}", "--exclude=b"]
-    hook(root, *flags, "--debug-dir", "root", "-j1", "--max-expanded=2K", cwd=tmp_path)
+    hook(root, *flags, "--debug-dir", "root/etc", "-j1", "--max-expanded=2K", cwd=tmp_path)
     script = (
         (root / SCRIPT[1:]).read_text().replace("PATH=/usr/local/sbin:/usr/local/bin:", "PATH=")
     )
@@ -47,12 +52,24 @@ def test_the_options_reach_the_command_as_text(root, tmp_path):
     command, env = ["sh", "-c", script, "sh"], {"PATH": f"{tmp_path}/bin:/usr/bin:/bin"}
     said = spawn("stage", command=command, env=env, input=b"/a.deb\n", cwd=tmp_path).stdout
     assert said.split("\0") == [
-        *("hook", "stage-apt", STAGED, *flags[:2], f"--debug-dir={root}", *flags[2:]),
+        *("hook", "stage-apt", STAGED, *flags[:2], "--debug-dir=/etc", *flags[2:]),
         *("--jobs=1", "--max-expanded=2048", "/a.deb", ""),
     ]
     env = {"PATH": "/usr/bin:/bin"}
     said = spawn("stage", command=command, env=env, input=b"/a.deb\n", status=127).stderr
     assert f"install it again, or delete {CONFIGURATION}" in said
+
+
+def test_no_path_of_this_machine_goes_into_the_device(root, tmp_path):
+    assert "copy it there" in hook(root, "--debug-dir", tmp_path, status=2).stderr
+    outside = put(tmp_path / "policy.toml", b'exclude = ["/opt"]\nfail-under = 99\n')
+    hook(root, "--policy", outside, "--exclude=/srv")
+    assert hook(root, "--show").stdout == f"--policy={POLICY} --exclude=/srv\n"
+    assert contents(root)[POLICY[1:]] == outside.read_bytes()
+    hook(root, "--policy", put(root / "etc/own.toml", b'debug-dir = ["apt"]\n'))
+    assert hook(root, "--show").stdout == "--policy=/etc/own.toml\n"
+    outside.write_text('debug-dir = ["root"]')
+    assert "must lie in" in hook(root, "--policy", outside, status=2).stderr
 
 
 def test_a_root_that_cannot_take_it_is_refused(root, tmp_path):
