@@ -53,6 +53,8 @@ def load(path: str, context: click.Context) -> Policy:
         raise click.UsageError(f"{printable(path)}: not UTF-8; save it as that") from None
     except (ValueError, RecursionError) as error:
         raise click.UsageError(f"{printable(path)}: not valid TOML: {inert(str(error))}") from None
+    if not text.strip():  # As a failed copy leaves it. Its exclusions would be lost in silence.
+        raise click.UsageError(f"{printable(path)}: empty; put at least a comment in it")
     return _Reader(path, text, context).read(document)
 
 

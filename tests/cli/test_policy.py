@@ -172,6 +172,8 @@ def test_it_is_read_as_editors_save_it(policy, tree):
     assert "not UTF-8" in kpac("report", tree, "--policy", policy, status=2).stderr
     policy.write_text("\nmode = svc")
     assert "line 2" in kpac("report", tree, "--policy", policy, status=2).stderr
+    policy.write_text("")
+    assert "empty" in kpac("report", tree, "--policy", policy, status=2).stderr
     assert "cannot read" in kpac("report", tree, "--policy", "missing", status=3).stderr
 
 
