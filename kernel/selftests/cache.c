@@ -176,7 +176,7 @@ TEST(child_gets_its_own_table_despite_keeponfork)
 	set("cache_table_kb", "1024");
 	warm_cache();
 	arena = find_mapping("[kpac_cache]");
-	madvise(arena.start, arena.size, MADV_KEEPONFORK);
+	CHECK(madvise(arena.start, arena.size, MADV_KEEPONFORK) && errno == EPERM);
 	check_fork();
 }
 

@@ -23,6 +23,7 @@ static struct {
 } settings[] = {
 	{ .path = SYSFS "failure_signal" },
 	{ .path = SYSFS "failure_limit" },
+	{ .path = SYSFS "failure_delay_ms" },
 	{ .path = SYSFS "cache_table_kb" },
 	{ .path = SYSFS "cache_process_kb" },
 	{ .path = SYSFS "cache_total_kb" },
@@ -124,6 +125,13 @@ u64 read_number(const char *path)
 
 	CHECK(text);
 	return strtoull(text, NULL, 10);
+}
+
+u64 read_counter(const char *path)
+{
+	if (access(path, R_OK) && errno == EACCES)
+		skip("needs root");
+	return read_number(path);
 }
 
 u64 proc_kb(const char *path, const char *field)

@@ -68,7 +68,8 @@ u64 read_number(const char *path);
 u64 proc_kb(const char *path, const char *field);
 const char *kernel_logged(const char *text);
 
-#define counter(name)	read_number(SYSFS "stats/" name)
+u64 read_counter(const char *path);
+#define counter(name)	read_counter(SYSFS "stats/" name)
 
 /* These skip the test where they cannot be met. */
 void need_root(void);

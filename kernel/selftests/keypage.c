@@ -44,6 +44,13 @@ static u64 insist(u64 routine, u64 pointer, u64 modifier)
 	return 0;
 }
 
+TEST(key_page_is_mapped_only_if_the_setting_shows_so)
+{
+	bool on = read_number(SYSFS "key_page");
+
+	CHECK(!!warm_v2()->sign == on && !!find_mapping("[kpac_key]").start == on);
+}
+
 TEST(routines_agree_with_the_kernel)
 {
 	need_key_page();

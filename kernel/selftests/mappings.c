@@ -33,7 +33,7 @@ static void check_range_sealed(char *start, size_t size)
 {
 	static const int advice[] = {
 		MADV_DONTNEED, MADV_FREE, MADV_REMOVE, MADV_DONTFORK, MADV_WIPEONFORK,
-		MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL, MADV_PAGEOUT, MADV_DODUMP,
+		MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL, MADV_PAGEOUT, MADV_DODUMP, MADV_KEEPONFORK,
 	};
 	/* With five levels the mailbox's slot is so large that it fits only above 48 bits. */
 	char *elsewhere = mmap((void *)(1UL << 51), size, PROT_NONE, ANONYMOUS, -1, 0);

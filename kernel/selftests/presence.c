@@ -38,19 +38,53 @@ TEST(presence_needs_no_request_and_no_mapping)
 	CHECK(!find_mapping("[kpac").start);
 }
 
-TEST(first_header_is_blank_and_read_only)
+static char *blank_header(void)
 {
-	static const char zeroes[KPAC_HEADER_SETS + (1 << KPAC_CACHE_SET_SHIFT)];
 	char *blank = untagged((struct header *)header_register());
-	struct range vdso = find_mapping("[vdso]");
 
 	if (!blank) {
 		CHECK(!is_present() && !read_text(SYSFS "bound_syscalls"));
-		return;
+		skip("this CPU and kernel need no first header");
 	}
-	CHECK(blank + sizeof(zeroes) == vdso.start + vdso.size);
-	CHECK(!memcmp(blank, zeroes, sizeof(zeroes)));
+	return blank;
+}
+
+TEST(first_header_is_blank_and_cannot_be_made_writable)
+{
+	static const char zeroes[KPAC_HEADER_SETS + (1 << KPAC_CACHE_SET_SHIFT)];
+	struct range data = find_mapping("[vvar]"), code = find_mapping("[vdso]");
+	char *blank = blank_header();
+
+	CHECK(blank + sizeof(zeroes) == data.start + PAGE);
+	CHECK(mprotect(data.start, data.size, PROT_READ | PROT_WRITE));
+	CHECK(pwrite(open("/proc/self/mem", O_RDWR), "1", 1, (off_t)blank) < 0);
 	CHECK(killed_by(IN_CHILD(*(volatile char *)blank = 1), SIGSEGV));
+
+	/* Tools that patch the vDSO's code still can, to no effect on the header. */
+	if (!mprotect(code.start, code.size, PROT_READ | PROT_WRITE))
+		memset(code.start, 0xff, code.size);
+	CHECK(!memcmp(blank, zeroes, sizeof(zeroes)));
+}
+
+static bool can_replace(struct range mapping)
+{
+	return !IN_CHILD(_exit(mmap(mapping.start, mapping.size, PROT_READ | PROT_WRITE,
+				    MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED));
+}
+
+TEST(first_header_is_sealed_once_a_stub_asks)
+{
+	struct range data = find_mapping("[vvar]");
+	char *blank = blank_header();
+
+	if (!can_replace(data))
+		skip("this kernel seals the vDSO itself");
+	svc_sign(POINTER, MODIFIER);
+	CHECK(can_replace(data));
+
+	request(KPAC_SVC_SIGN_CACHED, POINTER, MODIFIER);
+	CHECK(!can_replace(data));
+	check_sealed(data, blank);
 }
 
 /* Each thread has its own slot, so this meets several of each kind. */

@@ -5,6 +5,7 @@
 #include <linux/perf_event.h>
 #include <stdarg.h>
 #include <stddef.h>
+#include <sys/inotify.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -241,6 +242,25 @@ TEST(site_in_a_damaged_file_claims_only_what_is_known)
 	CHECK(is(SITE_WITH(notes[0].header.n_namesz = -1), "/f+%#x", CODE_ADDRESS));
 	CHECK(is(SITE_WITH(notes[1].header.n_descsz = 9), "/f+%#x", CODE_ADDRESS));
 	CHECK(!rmdir(directory));
+}
+
+/* A read could wait for ever, on FUSE or NFS, and the signal with it. */
+TEST(site_is_found_without_asking_the_file_system)
+{
+	int watcher = inotify_init1(IN_NONBLOCK);
+	struct inotify_event event;
+	char *code;
+
+	need_root();
+	if (watcher < 0)
+		skip("needs inotify");
+	enter_directory();
+	code = map_image("f", &sample);
+	CHECK(inotify_add_watch(watcher, "f", IN_ACCESS) >= 0);
+	CHECK(is(site_of(fail_v2, TAGGED(code)), "%s/f+%#x build-id " BUILD_ID, directory,
+		 CODE_ADDRESS));
+	CHECK(read(watcher, &event, sizeof(event)) < 0 && errno == EAGAIN);
+	CHECK(!unlink("f") && !rmdir(directory));
 }
 
 TEST(failure_is_traced)

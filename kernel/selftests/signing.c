@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Signatures, keys, and what a failure does. */
+#include <sys/random.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 #include <ucontext.h>
 
 #include "client.h"
@@ -164,6 +166,96 @@ TEST(fork_and_threads_share_the_key)
 
 	in_thread(check_print, print);
 	CHECK(!IN_CHILD(check_print(print)));
+}
+
+TEST(children_forked_before_any_request_have_their_own_keys)
+{
+	u64 *prints = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+	need_real_signatures();
+	CHECK(!IN_CHILD(prints[0] = key_print()) && !IN_CHILD(prints[1] = key_print()));
+	CHECK(prints[0] != prints[1] && prints[0] != key_print() && prints[1] != key_print());
+}
+
+static volatile int at_the_start;
+
+static void *race_for_the_key(void *unused)
+{
+	(void)unused;
+	__atomic_add_fetch(&at_the_start, 1, __ATOMIC_SEQ_CST);
+	while (at_the_start < 2)
+		sched_yield();
+	return (void *)key_print();
+}
+
+static void check_race(void)
+{
+	void *mine, *theirs;
+	pthread_t thread;
+
+	CHECK(!pthread_create(&thread, NULL, race_for_the_key, NULL));
+	mine = race_for_the_key(NULL);
+	CHECK(!pthread_join(thread, &theirs) && mine == theirs);
+}
+
+TEST(threads_that_race_for_the_first_request_get_one_key)
+{
+	for (int i = 0; i < 50; i++)
+		CHECK(!IN_CHILD(check_race()));
+}
+
+TEST(key_that_a_vfork_child_draws_is_its_parents)
+{
+	static volatile u64 print;
+	pid_t child = vfork();
+
+	if (!child) {
+		print = request(KPAC_SVC_SIGN_CACHED, POINTER, MODIFIER);
+		_exit(0);
+	}
+	CHECK(!wait_for(child) && print == svc_sign(POINTER, MODIFIER));
+}
+
+static volatile int interruptions;
+
+static void note_interruption(int signal)
+{
+	interruptions += signal == SIGALRM;
+}
+
+static bool is_seeded(void)
+{
+	char byte;
+
+	return getrandom(&byte, 1, GRND_NONBLOCK) == 1;
+}
+
+/* Only for the first moments after a boot. To get here, exec and fork have not waited. */
+TEST(first_request_waits_for_the_generator)
+{
+	struct itimerval often = { { 0, 100000 }, { 0, 20000 } };
+	u64 signed_pointer;
+
+	if (is_seeded())
+		skip("needs a generator that is not seeded yet");
+	signal(SIGALRM, note_interruption);
+	CHECK(!setitimer(ITIMER_REAL, &often, NULL));
+	signed_pointer = request_as(KPAC_REQUEST_PLAIN, KPAC_SVC_SIGN_RCSC, POINTER, MODIFIER);
+	CHECK(is_seeded() && interruptions);
+	CHECK(request(KPAC_SVC_AUTH_RCSC, signed_pointer, MODIFIER) == POINTER);
+}
+
+TEST(other_users_see_failures_counted_but_no_work)
+{
+	static const char *const hidden[] = {
+		"svc_ops", "rcsc_ops", "rcsc_timeouts", "cache_misses", "cache_evictions",
+		"cache_reclaims", "cache_bytes", "log_entries",
+	};
+
+	CHECK(!chdir(SYSFS "stats") && (geteuid() || !setuid(54321)));
+	CHECK(read_text("auth_failures") && read_text("syscall_violations") && read_text("limit_kills"));
+	for (size_t i = 0; i < ARRAY_SIZE(hidden); i++)
+		CHECK(!read_text(hidden[i]) && errno == EACCES);
 }
 
 TEST(exec_draws_a_new_key)

@@ -303,16 +303,84 @@ TEST(strict_mode_refuses_what_is_not_bound)
 	}));
 }
 
+#define SVCS_SIZE	(8 << 16)
+
+static void set_writable(void *start, size_t size, bool writable)
+{
+	CHECK(!mprotect(start, size, PROT_READ | (writable ? PROT_WRITE : PROT_EXEC)));
+	__builtin___clear_cache(start, (char *)start + size);
+}
+
+/* Is a bound call refused, once it has been written to a private mapping of @fd? */
+static bool refuses_copy_in(int fd)
+{
+	uint32_t *copy = mmap(NULL, SVCS_SIZE, PROT_READ | PROT_WRITE,
+			      MAP_PRIVATE | (fd < 0 ? MAP_ANONYMOUS : 0), fd, 0);
+
+	CHECK(copy != MAP_FAILED);
+	set_writable(memcpy(copy, svcs, SVCS_SIZE), SVCS_SIZE, false);
+	CHECK(!IN_CHILD(svcs = copy; proof()));
+	return REFUSED(svcs = copy; STRICTLY(proof()));
+}
+
 TEST(strict_mode_refuses_code_that_the_process_wrote)
 {
-	size_t size = 8 << 16;
-	uint32_t *copy;
+	int zero = open("/dev/zero", O_RDONLY), empty = fileno(tmpfile());
 
 	set_up();
-	copy = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	CHECK(copy != MAP_FAILED && !mprotect(memcpy(copy, svcs, size), size, PROT_READ | PROT_EXEC));
-	__builtin___clear_cache((char *)copy, (char *)copy + size);
-	svcs = copy;
-	CHECK(proof());
+	CHECK(zero >= 0 && !ftruncate(empty, SVCS_SIZE));
+	CHECK(refuses_copy_in(-1) && refuses_copy_in(zero) && refuses_copy_in(empty));
+}
+
+TEST(strict_mode_refuses_code_in_a_memfd)
+{
+	int fd = memfd_create("code", 0);
+
+	set_up();
+	if (fd < 0)
+		skip("needs memfd_create");
+	CHECK(write(fd, svcs, SVCS_SIZE) == SVCS_SIZE);
+	svcs = mmap(NULL, SVCS_SIZE, PROT_READ | PROT_EXEC, MAP_PRIVATE, fd, 0);
+	CHECK(svcs != MAP_FAILED && proof());
 	CHECK(REFUSED(STRICTLY(proof())));
+}
+
+TEST(strict_mode_refuses_code_written_to_the_vdso)
+{
+	struct range vdso = find_mapping("[vdso]");
+	uint32_t *planted = (uint32_t *)(vdso.start + vdso.size) - 2, *in_file;
+	uint16_t code = code_of(SYS_getpid);
+
+	set_up();
+	if (mprotect(vdso.start, vdso.size, PROT_READ | PROT_WRITE))
+		skip("this kernel seals the vDSO");
+	memcpy(planted, svcs + 2 * code, 8);
+	set_writable(vdso.start, vdso.size, false);
+
+	in_file = svcs;
+	CHECK(!IN_CHILD(svcs = planted - 2 * code; proof()));
+	CHECK(REFUSED(STRICTLY(svcs = planted - 2 * code; proof(); svcs = in_file)));
+}
+
+/* As a debugger's breakpoint or a text relocation does. */
+TEST(strict_mode_allows_a_call_beside_a_changed_word)
+{
+	set_up();
+	set_writable(svcs, SVCS_SIZE, true);
+	svcs[2 * (code_of(SYS_getpid) ^ 1)] = 0;
+	set_writable(svcs, SVCS_SIZE, false);
+	CHECK(!IN_CHILD(STRICTLY(proof())));
+}
+
+/* Even in a process that has made no request. */
+TEST(violations_count_towards_the_limit)
+{
+	u64 before = counter("syscall_violations");
+
+	set_up();
+	need_sigill();
+	set("failure_limit", "3");
+	signal(SIGILL, do_nothing);
+	CHECK(killed_by(IN_CHILD(MAKE(code_of(SYS_getpid), .x8 = SYS_getppid)), SIGKILL));
+	CHECK(counter("syscall_violations") == before + 3);
 }

@@ -97,7 +97,8 @@ TEST(invisible_to_strace)
 	CHECK(!ptrace(PTRACE_CONT, child, 0, 0) && !wait_for(child));
 }
 
-TEST(one_step_is_one_request)
+/* The tracee has our key only if we have one before it is forked. */
+static void step_through_requests(bool has_our_key)
 {
 	u64 start = (u64)make_every_request;
 	pid_t child = start_tracee();
@@ -110,10 +111,19 @@ TEST(one_step_is_one_request)
 	for (int step = 1; step <= 6; step++) {
 		after = resume(child, PTRACE_SINGLESTEP);
 		CHECK(after.pc == start + 4 * step);
-		CHECK(after.regs[30] == (step == 1 ? svc_sign(before.regs[30], before.sp) :
-						     before.regs[30]));
+		if (step > 1)
+			CHECK(after.regs[30] == before.regs[30]);
+		else if (has_our_key)
+			CHECK(after.regs[30] == svc_sign(before.regs[30], before.sp));
 	}
 	CHECK(!ptrace(PTRACE_CONT, child, 0, 0) && !wait_for(child));
+}
+
+TEST(one_step_is_one_request)
+{
+	step_through_requests(false);
+	svc_sign(POINTER, MODIFIER);
+	step_through_requests(true);
 }
 
 /* A system call would zero p0, and z0 above 128 bits. */

@@ -10,7 +10,7 @@ KERNEL = REPOSITORY / "kernel"
 ABI_HEADER = KERNEL / "src/arch/arm64/include/uapi/asm/kpac_abi.h"
 SUITES = (
     *("signing", "report", "limit", "transparency", "mailbox", "cache", "cache_v2", "keypage"),
-    *("secrecy", "budget", "service", "suspend", "presence", "syscalls"),
+    *("secrecy", "sampling", "budget", "service", "suspend", "presence", "syscalls"),
 )
 
 _SOURCE = KERNEL / "selftests"

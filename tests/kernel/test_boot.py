@@ -11,6 +11,8 @@ from tests.kernel.userland import shell
 
 pytestmark = pytest.mark.guest
 
+CORTEX_A75 = "cortex-a72,midr=0x412fd0a1"  # Linux goes by the ID.
+
 
 def settings(*names, **machine):
     script = 'for name; do echo "$(</sys/kernel/kpac/$name)"; done'
@@ -23,6 +25,7 @@ def test_each_setting_is_a_boot_parameter():
         "service_cores": "0:1",
         "failure_signal": "SIGKILL",
         "failure_limit": "3",
+        "failure_delay_ms": "5",
         "cache_table_kb": "64",
         "cache_process_kb": "512",
         "cache_total_kb": "768",
@@ -52,11 +55,31 @@ def test_bad_boot_parameters_are_named_and_ignored():
     assert "`SIGHUP' invalid for parameter `kpac.failure_signal'" in log
 
 
-def test_the_default_limit_spares_init():
-    files = {"limit": programs()["limit"], "cost": static_program("cost")}
-    results, log = boot(files, {0: ["/cost"]}, append="rdinit=/limit KPAC_ROLE=first_process:33")
-    assert (results[0].stats["auth_failures"], results[0].stats["limit_kills"]) == (33, 2)
-    assert re.findall(r"kpac: (\d+) failures under the key .* the 1 that", log) == ["32", "33"]
+def test_the_default_limit_neither_kills_nor_holds_up_init():
+    """Its 80 workers run up a debt of eight minutes, and then it forks one more."""
+    files = shell() | {"limit": programs()["limit"]}
+    command = ["/bash", "-c", "echo $(</sys/kernel/kpac/failure_delay_ms)"]
+    append = "rdinit=/limit KPAC_ROLE=first_process:80"
+    results, log = boot(files, {0: command}, append=append, timeout=300)
+    assert (results[0].stats["auth_failures"], results[0].stats["limit_kills"]) == (81, 50)
+    assert re.search(r"kpac: \d+ failures under the key of process \d+: killed 1 of the", log)
+
+    days_for_one_signature = 2**15 * int(results[0].text) / 1000 / 86400
+    assert days_for_one_signature > 3
+
+
+@pytest.mark.parametrize(("append", "wanted"), [("", "0"), ("kpac.key_page=1", "1")])
+def test_where_linux_knows_of_meltdown_the_key_page_must_be_asked_for(append, wanted):
+    """The self-tests show the opposite: they have KPTI and the key page on a CPU that is safe."""
+    case = "key_page_is_mapped_only_if_the_setting_shows_so"
+    script = (
+        "echo $(</sys/devices/system/cpu/vulnerabilities/meltdown) $(</sys/kernel/kpac/key_page)"
+    )
+    files = shell() | {"keypage": programs()["keypage"]}
+    commands = {"state": ["/bash", "-c", script], "mapped": ["/keypage", case]}
+    results, _ = boot(files, commands, cpu=CORTEX_A75, append=append, timeout=120)
+    assert results["state"].text == f"Mitigation: PTI {wanted}\n"
+    assert f"\nok 1 {case}\n" in results["mapped"].text
 
 
 @pytest.fixture(scope="module")
@@ -71,5 +94,5 @@ def test_a_routine_of_the_key_page_takes_at_most_116_instructions(cost):
     assert 100 < cost["sign_routine"] <= 116 and 100 < cost["auth_routine"] <= 116
 
 
-def test_a_request_takes_at_most_320_instructions(cost):
-    assert 100 < cost["sign"] <= 320 and 100 < cost["auth"] <= 320
+def test_a_request_takes_at_most_335_instructions(cost):
+    assert 100 < cost["sign"] <= 335 and 100 < cost["auth"] <= 335

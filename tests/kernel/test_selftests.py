@@ -13,6 +13,7 @@ LONG = {
     "ten_thousand_processes_leak_nothing": "service",
 }
 IN_THE_MATRIX = {"gigantic_pages_come_and_go"}
+UNSEEDED = "first_request_waits_for_the_generator"
 ON_THE_BIG_MACHINE = (
     "transparency sve_state_is_kept",
     "service count_takes_the_highest_cpus each_core_serves_its_list",
@@ -32,7 +33,7 @@ def big():
     return run_selftests(*ON_THE_BIG_MACHINE, cpu=PAC_CPU, smp=4)[:2]
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c not in {*LONG, *IN_THE_MATRIX}])
+@pytest.mark.parametrize("case", [c for c in CASES if c not in {*LONG, *IN_THE_MATRIX, UNSEEDED}])
 def test_case(case, small, big):
     verdicts, text = big if case in big[0] else small
     assert verdicts[case] == "passed", text
@@ -41,6 +42,13 @@ def test_case(case, small, big):
 def test_on_a_cpu_with_pac_the_kernel_shows_that_it_does_not_sign():
     verdicts, text, _ = run_selftests("presence", "syscalls", cpu=PAC_CPU)
     assert set(verdicts.values()) == {"passed"}, text
+
+
+def test_no_key_is_drawn_before_the_generator_is_seeded():
+    no_seed = ("-machine", "dtb-randomness=off")
+    verdicts, text, log = run_selftests(f"signing {UNSEEDED}", qemu_arguments=no_seed)
+    assert verdicts == {UNSEEDED: "passed"}, text
+    assert "waits for the random generator" in log
 
 
 @pytest.mark.full

@@ -4,8 +4,8 @@
 obj-y				+= kpac.o
 
 kpac-y				:= arena.o backend.o budget.o cache_v1.o cache_v2.o compat.o \
-				   failure.o header.o keypage.o process.o request.o routines.o \
-				   site.o sysfs.o table.o
+				   failure.o header.o key.o keypage.o limit.o process.o \
+				   request.o routines.o site.o sysfs.o table.o
 kpac-$(CONFIG_KPAC_PACPL)	+= pacpl.o
 kpac-$(CONFIG_KPAC_QARMA)	+= qarma.o
 kpac-$(CONFIG_KPAC_RCSC)	+= kpacd.o mailbox.o shadow.o

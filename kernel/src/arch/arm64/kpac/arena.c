@@ -136,19 +136,10 @@ static struct vm_area_struct *arena_vma(struct mm_struct *mm, unsigned long aren
 /* The forking thread keeps its slots, since it may go on with a stale header. */
 int kpac_arena_fork(const struct kpac_mm *parent, struct kpac_mm *kmm)
 {
-	struct vm_area_struct *vma = arena_vma(kmm->mm, parent->arena);
-
-	if (!vma)
-		return -EINVAL;
-
 	kmm->arena = parent->arena;
 	kmm->nr_wide = parent->nr_wide;
 	kmm->max_order = parent->max_order;
 	kmm->max_pages = parent->max_pages;
-
-	/* After MADV_KEEPONFORK, fork has mapped the parent's tables here. */
-	if (!(vma->vm_flags & VM_WIPEONFORK))
-		zap_vma_ptes(vma, vma->vm_start, vma->vm_end - vma->vm_start);
 
 	for (int wide = 0; wide < ARRAY_SIZE(kmm->slots); wide++) {
 		unsigned int slot = current->thread.kpac.slots[wide];

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Key set-up for the signature algorithms, and their check at boot.
+ * The signature algorithms as functions, their key set-up, and their check at boot.
  */
 #include <linux/init.h>
 #include <linux/panic.h>
@@ -8,7 +8,17 @@
 
 #include "kpac.h"
 
-void kpac_key_expand(struct kpac_key *key, u64 k0, u64 k1)
+KPAC_HANDLES_KEY notrace u64 kpac_signed(const struct kpac_key *key, u64 pointer, u64 modifier)
+{
+	return kpac_sign(key, pointer, modifier);
+}
+
+KPAC_HANDLES_KEY notrace bool kpac_is_genuine(const struct kpac_key *key, u64 pointer, u64 modifier)
+{
+	return kpac_sign(key, pointer, modifier) == pointer;
+}
+
+KPAC_HANDLES_KEY void kpac_key_expand(struct kpac_key *key, u64 k0, u64 k1)
 {
 	if (IS_ENABLED(CONFIG_KPAC_SIPHASH))
 		*key = (struct kpac_key){{

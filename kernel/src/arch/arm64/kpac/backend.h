@@ -1,7 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * The keyed hash behind a signature. kpac_mac() is inline because it is a
- * third of the instructions of a request. Its top 16 bits are the signature.
+ * The keyed hash behind a signature. Its top 16 bits are the signature.
+ *
+ * A perf sample that skids into the kernel shows the registers at the interrupt,
+ * to any user. The hash's state would give away the key, and the result of a
+ * failed check the right signature. So only a function marked KPAC_HANDLES_KEY
+ * may load a key, and it is called through kpac_unobserved(). Such a function
+ * restores the callee-saved registers, and its caller wipes the others.
  */
 #ifndef __ARM64_KPAC_BACKEND_H
 #define __ARM64_KPAC_BACKEND_H
@@ -10,13 +15,52 @@
 #include <linux/siphash.h>
 #include <linux/xxhash.h>
 
+#include <asm/daifflags.h>
 #include <asm/kpac.h>
 
 #define KPAC_BACKEND	(IS_ENABLED(CONFIG_KPAC_SIPHASH) ? "siphash" :	\
 			 IS_ENABLED(CONFIG_KPAC_QARMA) ? "qarma" :	\
 			 IS_ENABLED(CONFIG_KPAC_XXHASH) ? "xxhash" : "none")
 
+/* In a clone, GCC may leave the loads to the caller. */
+#if __has_attribute(__noclone__)
+#define KPAC_HANDLES_KEY	__attribute__((__noinline__, __noclone__))
+#else
+#define KPAC_HANDLES_KEY	noinline
+#endif
+
+static __always_inline void kpac_wipe_registers(void)
+{
+	asm volatile(".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17\n"
+		     "mov x\\n, xzr\n"
+		     ".endr"
+		     : : : "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11",
+			   "x12", "x13", "x14", "x15", "x16", "x17", "memory");
+#ifndef CONFIG_SHADOW_CALL_STACK	/* which has x18 to itself */
+	asm volatile("mov x18, xzr" : : : "x18", "memory");
+#endif
+}
+
+/* By DAIF, since local_irq_save() lets a PMU's pseudo-NMI through. */
+#define kpac_unobserved(statement)				\
+do {								\
+	unsigned long __flags = local_daif_save();		\
+								\
+	statement;						\
+	kpac_wipe_registers();					\
+	local_daif_restore(__flags);				\
+} while (0)
+
+/* The 128-bit key, expanded as its back end likes it. */
+struct kpac_key {
+	u64 v[4];
+};
+
+/* These are all KPAC_HANDLES_KEY. */
+u64 kpac_signed(const struct kpac_key *key, u64 pointer, u64 modifier);
+bool kpac_is_genuine(const struct kpac_key *key, u64 pointer, u64 modifier);
 void kpac_key_expand(struct kpac_key *key, u64 k0, u64 k1);
+
 u64 kpac_qarma64(u64 plain, u64 tweak, u64 w0, u64 k0);
 
 /*
@@ -60,6 +104,13 @@ static __always_inline u64 kpac_mac(const struct kpac_key *key, u64 address, u64
 	}
 
 	return 0;
+}
+
+static __always_inline u64 kpac_sign(const struct kpac_key *key, u64 pointer, u64 modifier)
+{
+	u64 address = pointer & KPAC_ADDRESS_MASK;
+
+	return address | (kpac_mac(key, address, modifier) & ~KPAC_ADDRESS_MASK);
 }
 
 #endif /* __ARM64_KPAC_BACKEND_H */

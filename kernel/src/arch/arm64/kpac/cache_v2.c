@@ -239,13 +239,15 @@ static noinline void look_at_parent(struct kpac_table *table, struct kpac_pair p
  * Enter what the key page has signed. Anyone can write the log, so each pair is
  * read once and signed again. The first false one ends it, in *@forged: to go
  * on would allow many guesses for one failure.
+ *
+ * Interrupts are masked for all of it, which is at most LOG_ROOM hashes.
  */
-static bool drain(struct kpac_table *table, struct kpac_pair *forged)
+static KPAC_HANDLES_KEY bool drain(struct kpac_table *table, struct kpac_pair *forged)
 {
 	union kpac_log *log = table->parts[KPAC_LOG].pages[0];
 	const struct kpac_pair *next = &log->pairs[table->v2.log_room];
 	const struct kpac_pair *end = &log->pairs[READ_ONCE(log->room)];
-	const struct kpac_key *key = &current->thread.kpac.key;
+	const struct kpac_key *key = kpac_key_of(current);
 	struct view view = view_of(table);
 
 	if (next > end)
@@ -271,10 +273,13 @@ static bool drain(struct kpac_table *table, struct kpac_pair *forged)
 static bool update(struct kpac_table *table, struct kpac_pair *pair)
 {
 	struct kpac_pair *first;
+	bool genuine = true;
 
 	if (unlikely(table->v2.unsettled))
 		rehash_some(table);
-	if (table->parts[KPAC_LOG].nr_pages && !drain(table, pair))
+	if (table->parts[KPAC_LOG].nr_pages)
+		kpac_unobserved(genuine = drain(table, pair));
+	if (!genuine)
 		return false;
 
 	first = first_place(view_of(table), *pair);

@@ -12,6 +12,10 @@
 
 #define LINUX_BEFORE(major, minor)	(LINUX_VERSION_CODE < KERNEL_VERSION(major, minor, 0))
 
+#if LINUX_BEFORE(6, 3)
+#define vm_flags_set(vma, flags)	((vma)->vm_flags |= (flags))
+#endif
+
 #if LINUX_BEFORE(6, 4)
 static inline void mm_account_reclaimed_pages(unsigned long pages)
 {
@@ -50,6 +54,14 @@ int syscall_trace_enter(struct pt_regs *regs);
 #else
 #define LRU_WALK_PARAMETERS(item, data)	\
 	struct list_head *item, struct list_lru_one *list, void *data
+#endif
+
+/* Before, the vDSO's getrandom() may have two words after the clock data. */
+#if LINUX_BEFORE(6, 15)
+#define __VDSO_PAGES		__VVAR_PAGES
+#define VDSO_CLOCK_DATA_SIZE	(CS_BASES * sizeof(struct vdso_data) + 2 * sizeof(u64))
+#else
+#define VDSO_CLOCK_DATA_SIZE	sizeof(struct vdso_time_data)
 #endif
 
 #if !LINUX_BEFORE(7, 2)

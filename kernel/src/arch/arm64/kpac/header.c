@@ -4,7 +4,9 @@
  *
  * On a CPU without pointer authentication it is never zero, so that a stub can
  * tell this kernel from others before it first asks. A thread with nothing
- * better gets zeroes in the vDSO, which cost an unhardened process no mapping.
+ * better gets the blank header: zeroes at the end of the vDSO's page of clock data.
+ * They cost an unhardened process no mapping, and unlike the vDSO's code they can
+ * never be made writable.
  *
  * A process that uses version 2 has one common header, which names the key
  * page's routines. Threads with no table all use it in the arena's first slot,
@@ -21,17 +23,49 @@
 
 #include <asm/vdso.h>
 
-#include "cache.h"
+#include <vdso/datapage.h>
 
-static_assert(KPAC_BLANK_SIZE == KPAC_HEADER_SETS + (1 << KPAC_CACHE_SET_SHIFT));
+#include "cache.h"
+#include "compat.h"
+
+/* A header and one version 1 set. */
+#define BLANK_SIZE	(KPAC_HEADER_SETS + (1 << KPAC_CACHE_SET_SHIFT))
+
+static_assert(VDSO_CLOCK_DATA_SIZE <= PAGE_SIZE - BLANK_SIZE);
+
+/* The clock data has the first of the pages below the vDSO's code. */
+static __always_inline unsigned long blank_header(const struct mm_struct *mm)
+{
+	return READ_ONCE(mm->context.kpac_blank) ?:
+	       (unsigned long)mm->context.vdso - (__VDSO_PAGES - 1) * PAGE_SIZE - BLANK_SIZE;
+}
 
 unsigned long noinstr kpac_take_blank_header(void)
 {
-	unsigned long end = (unsigned long)current->mm->context.vdso + (vdso_end - vdso_start);
-
 	if (!is_compat_task())
-		current->thread.kpac.header = kpac_tagged(end - KPAC_BLANK_SIZE, 0);
+		current->thread.kpac.header = kpac_tagged(blank_header(current->mm), 0);
 	return current->thread.kpac.header;
+}
+
+/*
+ * A stub that believes headers has shown itself. From now on the blank one cannot
+ * be unmapped or replaced, here or in a forked child. A later request tries again
+ * if the lock is busy.
+ */
+void kpac_seal_blank_header(void)
+{
+	struct mm_struct *mm = current->mm;
+	struct vm_area_struct *vma;
+
+	if (!kpac_mmap_write_trylock(mm))
+		return;
+
+	vma = vma_lookup(mm, blank_header(mm));
+	if (vma && !(vma->vm_flags & VM_MAYWRITE)) {
+		vm_flags_set(vma, VM_SEALED);
+		WRITE_ONCE(mm->context.kpac_blank, blank_header(mm));
+	}
+	mmap_write_unlock(mm);
 }
 
 void kpac_header_name_window(struct kpac_header *header, unsigned long window)

@@ -19,6 +19,7 @@
 
 #include <asm/cacheflush.h>
 #include <asm/ptrace.h>
+#include <asm/spectre.h>
 
 #include "cache.h"
 
@@ -40,6 +41,19 @@ const struct vm_special_mapping kpac_key_mapping = {
 	.fault	= kpac_refuse_fault,
 };
 
+/*
+ * Meltdown reads what the page table forbids, and KPTI hides only the kernel's pages.
+ * Asked each time, since a CPU that comes online late can change the answer.
+ */
+bool kpac_key_page_is_on(void)
+{
+	unsigned int setting = READ_ONCE(kpac_key_page);
+
+	if (setting != KPAC_BY_CPU)
+		return setting;
+	return IS_ENABLED(CONFIG_KPAC_SIPHASH) && arm64_get_meltdown_state() == SPECTRE_UNAFFECTED;
+}
+
 /* Make the routine return with no answer, as it may. The stub then traps. */
 void noinstr kpac_key_page_abandon(struct pt_regs *regs)
 {
@@ -52,7 +66,7 @@ void noinstr kpac_key_page_abandon(struct pt_regs *regs)
 }
 
 /* A routine starts with four moves for each word of the state. */
-static void set_key(u32 *moves, const struct kpac_key *key)
+static KPAC_HANDLES_KEY void set_key(u32 *moves, const struct kpac_key *key)
 {
 	u64 sum = key->v[0] + key->v[1];
 	u64 state[] = { rol64(sum, 32), rol64(key->v[1], 13) ^ sum, key->v[2], key->v[3] };
@@ -73,8 +87,8 @@ static struct kpac_key_page *create(void)
 	}
 
 	memcpy(code, kpac_sign_routine, CODE_SIZE);
-	set_key(code, &current->thread.kpac.key);
-	set_key(code + AUTH_OFFSET, &current->thread.kpac.key);
+	kpac_unobserved(set_key(code, kpac_key_of(current)));
+	kpac_unobserved(set_key(code + AUTH_OFFSET, kpac_key_of(current)));
 	/* All of it, or what the page held before could still run. */
 	sync_icache_aliases((unsigned long)code, (unsigned long)code + PAGE_SIZE);
 
@@ -104,7 +118,7 @@ bool kpac_key_page_open(struct kpac_mm *kmm, struct kpac_header *header)
 	mm_context_t *context = &kmm->mm->context;
 
 	if (!kmm->key_page) {
-		if (!IS_ENABLED(CONFIG_KPAC_SIPHASH) || !READ_ONCE(kpac_key_page))
+		if (!IS_ENABLED(CONFIG_KPAC_SIPHASH) || !kpac_key_page_is_on())
 			return true;
 		kmm->key_page = create();
 	}

@@ -28,12 +28,25 @@
 #include <linux/idr.h>
 #include <linux/mm_types.h>
 #include <linux/percpu.h>
+#include <linux/refcount.h>
 #include <linux/sched.h>
 #include <linux/spinlock.h>
 
 #include <asm/kpac.h>
 
 #include "backend.h"
+
+/* A key, and what the address spaces that share it have in common. */
+struct kpac_family {
+	struct kpac_key key;
+	refcount_t users;
+
+	/* limit.c. The times are in jiffies. */
+	spinlock_t lock;
+	unsigned int failures;
+	u64 paid_at;		/* no fork before this */
+	u64 turn_of_init;
+};
 
 /* What TPIDRRO_EL0 points at. */
 struct kpac_header {
@@ -117,6 +130,7 @@ DECLARE_PER_CPU(u64, kpac_stats[KPAC_NR_STATS]);
 /* sysfs.c. Each may change at any time. */
 extern unsigned int kpac_failure_signal;
 extern unsigned int kpac_failure_limit;
+extern unsigned int kpac_failure_delay_ms;
 extern unsigned int kpac_cache_table_kb;
 extern unsigned int kpac_cache_process_kb;
 extern unsigned int kpac_cache_total_kb;
@@ -127,11 +141,24 @@ extern unsigned int kpac_idle_ms;
 /* A cap that no boot parameter has set, until budget.c knows the size of RAM. */
 #define KPAC_BY_RAM	UINT_MAX
 
-static __always_inline u64 kpac_sign(const struct kpac_key *key, u64 pointer, u64 modifier)
-{
-	u64 address = pointer & KPAC_ADDRESS_MASK;
+/* key_page, until the administrator sets it. */
+#define KPAC_BY_CPU	UINT_MAX
 
-	return address | (kpac_mac(key, address, modifier) & ~KPAC_ADDRESS_MASK);
+/* key.c */
+struct kpac_family *kpac_family_create(void);
+void kpac_family_fork(struct mm_struct *mm);
+void kpac_family_put(struct kpac_family *family);
+
+/* NULL until the first request. After that it stays for the life of @mm. */
+static __always_inline struct kpac_family *kpac_family_of(const struct mm_struct *mm)
+{
+	return READ_ONCE(mm->context.kpac_family);
+}
+
+/* Only for a task whose process has made a request. */
+static __always_inline const struct kpac_key *kpac_key_of(const struct task_struct *tsk)
+{
+	return &kpac_family_of(tsk->mm)->key;
 }
 
 /* process.c */
@@ -163,14 +190,18 @@ void kpac_v1_fill(u64 signed_pointer, u64 modifier);
 bool kpac_v2_fill(struct kpac_pair *pair);
 
 /* failure.c */
-void kpac_failures_reset(void);
 void kpac_reject(struct pt_regs *regs, u16 imm, u64 pointer, u64 modifier);
 void kpac_reject_call(struct pt_regs *regs, const char *cause);
 
+/* limit.c */
+void kpac_limit_failure(struct kpac_family *family);
+
 /* site.c */
+bool kpac_is_plain_file(const struct file *file);
 char *kpac_describe_site(unsigned long site);
 
 /* header.c */
+void kpac_seal_blank_header(void);
 unsigned long kpac_common_header(const struct kpac_mm *kmm);
 void kpac_common_free(struct kpac_mm *kmm);
 void kpac_header_name_window(struct kpac_header *header, unsigned long window);
@@ -180,6 +211,7 @@ void kpac_header_add_proof(void);
 /* keypage.c */
 extern const struct vm_special_mapping kpac_key_mapping;
 
+bool kpac_key_page_is_on(void);
 void kpac_key_page_fork(const struct kpac_mm *parent, struct kpac_mm *kmm);
 void kpac_key_page_put(struct kpac_key_page *page);
 
@@ -232,6 +264,7 @@ void kpac_shadow_install(struct task_struct *tsk);
 /* mailbox.c */
 int kpac_mailbox_alloc(unsigned int cpu);
 void kpac_mailbox_scrub(unsigned long window);
+void kpac_mailbox_drop_key(unsigned int cpu);
 void kpac_mailbox_close(void);
 void kpac_mailbox_fallback(void);
 void kpac_mailbox_assign(unsigned int cpu, int server);

@@ -118,12 +118,12 @@ static void hand_over(struct task_struct *tsk)
 
 	kpac_pl_hand_over(tsk);
 
-	/* Only this CPU writes the field. */
-	if (!tsk && !client->key)
+	/* Only this CPU ever sets a key. */
+	if (!tsk && !READ_ONCE(client->key))
 		return;
 
 	raw_spin_lock(&client->lock);
-	client->key = tsk ? &tsk->thread.kpac.key : NULL;
+	client->key = tsk ? kpac_key_of(tsk) : NULL;
 	wipe(client);
 	raw_spin_unlock(&client->lock);
 }
@@ -141,6 +141,16 @@ void kpac_mailbox_scrub(unsigned long window)
 	raw_spin_unlock(&client->lock);
 }
 
+/* The process whose window @cpu last showed is gone. In exec that comes before any hand-over. */
+void kpac_mailbox_drop_key(unsigned int cpu)
+{
+	struct kpac_client *client = per_cpu_ptr(&clients, cpu);
+
+	raw_spin_lock(&client->lock);
+	WRITE_ONCE(client->key, NULL);
+	raw_spin_unlock(&client->lock);
+}
+
 /* A kernel thread may borrow an mm, but it has no key. */
 static bool has_window(struct task_struct *tsk)
 {
@@ -150,7 +160,8 @@ static bool has_window(struct task_struct *tsk)
 		return false;
 
 	kmm = READ_ONCE(tsk->mm->context.kpac);
-	return kmm && READ_ONCE(kmm->window);
+	/* Pairs with kpac_shadow_attach(), which comes after the key is drawn. */
+	return kmm && smp_load_acquire(&kmm->window);
 }
 
 void kpac_thread_switch(struct task_struct *next)
@@ -202,7 +213,6 @@ static void note_timeout(struct kpac_client *client)
 void kpac_mailbox_fallback(void)
 {
 	unsigned long window = kpac_window_open(current->mm, kpacd_configured());
-	struct kpac_thread *thread = &current->thread.kpac;
 	struct kpac_client *client;
 	bool woken = false;
 	int server;
@@ -232,7 +242,7 @@ void kpac_mailbox_fallback(void)
 		client->skips--;
 	if (woken && !client->polled)
 		client->patience = WAKE_PATIENCE;
-	client->key = &thread->key;
+	client->key = kpac_key_of(current);
 	wipe(client);
 	raw_spin_unlock(&client->lock);
 
@@ -274,7 +284,8 @@ void kpac_mailbox_set_polled(unsigned int cpu, int server, bool polled)
 	raw_spin_unlock_irq(&client->lock);
 }
 
-static bool compute(const struct kpac_key *key, u64 op, struct kpac_mailbox *mailbox)
+static KPAC_HANDLES_KEY bool compute(const struct kpac_key *key, u64 op,
+				     struct kpac_mailbox *mailbox)
 {
 	u64 plain = READ_ONCE(mailbox->plain);
 	u64 tweak = READ_ONCE(mailbox->tweak);
@@ -312,7 +323,7 @@ bool kpac_mailbox_answer(unsigned int cpu)
 	raw_spin_lock_irq(&client->lock);
 	op = smp_load_acquire(&mailbox->status);	/* see the top of the file */
 	if (op) {
-		answered = compute(client->key, op, mailbox);
+		kpac_unobserved(answered = compute(client->key, op, mailbox));
 		if (!answered)
 			WRITE_ONCE(mailbox->tweak, 0);
 		smp_store_release(&mailbox->status, 0);	/* likewise */

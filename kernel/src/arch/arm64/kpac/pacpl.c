@@ -104,7 +104,7 @@ static irqreturn_t handle_interrupt(int irq, void *data)
 	return IRQ_RETVAL(failed);
 }
 
-static void load_key(struct accelerator *pl, const struct kpac_key *key)
+static KPAC_HANDLES_KEY void load_key(struct accelerator *pl, const struct kpac_key *key)
 {
 	writeq_relaxed(key->v[0], pl->registers + PL_KEY_LOW);
 	writeq_relaxed(key->v[1], pl->registers + PL_KEY_HIGH);
@@ -124,7 +124,7 @@ void kpac_pl_hand_over(struct task_struct *next)
 	collect_failure(pl);
 	pl->owner = next;
 	if (next)
-		load_key(pl, &next->thread.kpac.key);
+		kpac_unobserved(load_key(pl, kpac_key_of(next)));
 	else
 		writeq_relaxed(CTRL_OFF, pl->registers + PL_CTRL);
 	readq(pl->registers + PL_CTRL);		/* no write is still on its way */

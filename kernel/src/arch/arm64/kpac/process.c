@@ -2,9 +2,6 @@
 /*
  * KPAC's state across exec, clone and exit, and its mappings.
  *
- * The key lives in each thread, where a request finds it in one load. It is
- * drawn at exec and copied with the rest of the task by fork and clone.
- *
  * A signal handler can fork in the middle of a stub, and the child then goes
  * on with the addresses that the parent's stub had read. So a child inherits
  * the mappings in working order, but none of their contents.
@@ -12,7 +9,6 @@
 #include <linux/kpac.h>
 #include <linux/mm.h>
 #include <linux/mman.h>
-#include <linux/random.h>
 #include <linux/slab.h>
 
 #include "compat.h"
@@ -20,17 +16,8 @@
 
 void kpac_thread_exec(void)
 {
-	u64 seed[2];
-
 	kpac_mailbox_close();
 	write_sysreg(0, tpidrro_el0);
-
-	get_random_bytes(seed, sizeof(seed));
-	kpac_key_expand(&current->thread.kpac.key, seed[0], seed[1]);
-	memzero_explicit(seed, sizeof(seed));
-
-	current->thread.kpac.has_asked = false;
-	kpac_failures_reset();
 	kpac_pl_forget_failure();
 	kpac_calls_exec();
 }
@@ -54,8 +41,10 @@ void kpac_thread_clone(struct task_struct *child)
 	forget_table(thread);
 	thread->overruled = false;
 	kpac_pl_clone(thread);
-	if (child->mm && child->mm != current->mm)
+	if (child->mm && child->mm != current->mm) {
+		kpac_family_fork(child->mm);
 		return;
+	}
 
 	forget_slots(thread);
 	if (child->mm)
@@ -117,14 +106,8 @@ int kpac_mm_fork(struct mm_struct *parent, struct mm_struct *mm)
 	return old->arena ? kpac_arena_fork(old, kmm) : 0;
 }
 
-/* No CPU uses @mm any more, not even lazily. May be called in any context. */
-void kpac_mm_free(struct mm_struct *mm)
+static void free_state(struct kpac_mm *kmm)
 {
-	struct kpac_mm *kmm = mm->context.kpac;
-
-	if (!kmm)
-		return;
-
 	if (kmm->window)
 		kpac_shadow_detach(kmm);
 	WARN_ON_ONCE(atomic_long_read(&kmm->pool.pages));
@@ -134,6 +117,14 @@ void kpac_mm_free(struct mm_struct *mm)
 	ida_destroy(&kmm->slots[0]);
 	ida_destroy(&kmm->slots[1]);
 	kfree_rcu(kmm, rcu);
+}
+
+/* No CPU uses @mm any more, not even lazily. May be called in any context. */
+void kpac_mm_free(struct mm_struct *mm)
+{
+	if (mm->context.kpac)
+		free_state(mm->context.kpac);
+	kpac_family_put(mm->context.kpac_family);	/* now that no mailbox has the key */
 }
 
 /*
@@ -163,6 +154,9 @@ const struct vm_special_mapping kpac_window_mapping = {
  * Add a mapping that user space cannot unmap, move, replace or make writable.
  * @flags must keep get_user_pages(), and so ptrace and /proc/pid/mem, out of
  * it: by VM_PFNMAP, or by the lack of VM_MAYREAD.
+ *
+ * Fork must never copy its entries, so MADV_KEEPONFORK is refused. They hold no
+ * reference, and the parent may free those pages at any time.
  */
 int kpac_reserve(struct mm_struct *mm, unsigned long start, unsigned long size,
 		 unsigned long flags, const struct vm_special_mapping *mapping)
@@ -179,9 +173,16 @@ int kpac_reserve(struct mm_struct *mm, unsigned long start, unsigned long size,
 	return 0;
 }
 
+/* Is @address, which is 0 for none, within the range? */
+static bool lies_in(unsigned long address, unsigned long start, unsigned long end)
+{
+	return address && start <= address && address < end;
+}
+
 bool kpac_owns_vma(struct vm_area_struct *vma)
 {
-	return vma_is_special_mapping(vma, &kpac_arena_mapping) ||
+	return lies_in(vma->vm_mm->context.kpac_blank, vma->vm_start, vma->vm_end) ||
+	       vma_is_special_mapping(vma, &kpac_arena_mapping) ||
 	       vma_is_special_mapping(vma, &kpac_key_mapping) ||
 	       vma_is_special_mapping(vma, &kpac_window_mapping);
 }
@@ -195,7 +196,6 @@ bool kpac_refuses_advice(struct vm_area_struct *vma, int advice)
 	case MADV_SEQUENTIAL:
 	case MADV_WILLNEED:
 	case MADV_DONTDUMP:
-	case MADV_KEEPONFORK:
 	case MADV_MERGEABLE:
 	case MADV_UNMERGEABLE:
 	case MADV_HUGEPAGE:
@@ -209,12 +209,12 @@ bool kpac_refuses_advice(struct vm_area_struct *vma, int advice)
 bool kpac_owns_range(struct mm_struct *mm, unsigned long start, unsigned long end)
 {
 	const struct kpac_mm *kmm = mm->context.kpac;
-	unsigned long key_page = mm->context.kpac_key_page;
 
+	if (lies_in(mm->context.kpac_blank, start, end) ||
+	    lies_in(mm->context.kpac_key_page, start, end))
+		return true;
 	if (!kmm)
 		return false;
-	if (key_page && start <= key_page && end > key_page)
-		return true;
 	if (kmm->arena && start < kmm->arena + kpac_arena_size(kmm) && end > kmm->arena)
 		return true;
 	return kmm->window && start < kmm->window + kpac_window_size() && end > kmm->window;

@@ -3,11 +3,12 @@
  * Requests that enter the kernel.
  *
  * To the program these are instructions, not system calls: one register
- * changes and nothing else does. So there is no seccomp, ptrace stop, audit
- * or restart here, and SVE and SME state stays live. A single step ends after
- * the SVC by itself, since the CPU has cleared SPSR.SS.
+ * changes and nothing else does. So there is no seccomp, ptrace stop or audit
+ * here, and SVE and SME state stays live. A single step ends after the SVC by
+ * itself, since the CPU has cleared SPSR.SS.
  */
 #include <asm/daifflags.h>
+#include <asm/insn.h>
 #include <asm/ptrace.h>
 
 #include "kpac.h"
@@ -19,76 +20,117 @@ static __always_inline bool is_auth(u16 imm)
 	return imm & 1;
 }
 
-/* Answer in *@reg. Returns false if the pointer was not genuine. */
-static __always_inline bool answer(u16 imm, u64 *reg, u64 modifier, u64 *signed_pointer)
+/*
+ * Sign *@pointer, or check it. Returns false if it was not genuine. This is
+ * kpac_unobserved() for a caller that has had exceptions masked from its entry.
+ */
+static __always_inline bool hash_and_unmask(const struct kpac_key *key, u16 imm, u64 *pointer,
+					    u64 modifier)
 {
-	*signed_pointer = kpac_sign(&current->thread.kpac.key, *reg, modifier);
+	bool genuine = true;
 
-	if (!is_auth(imm))
-		*reg = *signed_pointer;
-	else if (likely(*reg == *signed_pointer))
-		*reg &= KPAC_ADDRESS_MASK;
+	if (is_auth(imm))
+		genuine = kpac_is_genuine(key, *pointer, modifier);
 	else
-		return false;
+		*pointer = kpac_signed(key, *pointer, modifier);
+	kpac_wipe_registers();
+	local_daif_restore(DAIF_PROCCTX);
+	return genuine;
+}
+
+static __always_inline bool is_plain(const struct pt_regs *regs)
+{
+	/* A bound call's stub cannot set x8. These come here without CONFIG_KPAC_SYSCALLS. */
+	return regs->regs[8] == KPAC_REQUEST_PLAIN ||
+	       regs->regs[17] == KPAC_CONFIRM || regs->regs[17] == KPAC_STRICT;
+}
+
+static __always_inline void protect_header(void)
+{
+	if (unlikely(!READ_ONCE(current->mm->context.kpac_blank)))
+		kpac_seal_blank_header();
+}
+
+/* Returns false, with the culprit in *@pair, if the thread's log holds a forgery. */
+static __always_inline bool fill_cache(const struct pt_regs *regs, struct kpac_pair *pair)
+{
+	protect_header();
+	if (regs->regs[8] == KPAC_REQUEST_V2)
+		return kpac_v2_fill(pair);
+
+	kpac_v1_fill(pair->pointer, pair->modifier);
 	return true;
 }
 
-static noinline void v2_request(struct pt_regs *regs, u16 imm)
+static __always_inline void open_window(const struct pt_regs *regs)
 {
-	struct kpac_pair pair = { .modifier = regs->regs[17] };
-	u64 result = regs->regs[16];
-
-	if (!answer(imm, &result, pair.modifier, &pair.pointer))
-		kpac_reject(regs, imm, result, pair.modifier);
-	else if (!kpac_v2_fill(&pair))
-		kpac_reject(regs, imm, pair.pointer, pair.modifier);
+	protect_header();
+	if (regs->regs[8] == KPAC_REQUEST_PL)
+		kpac_pl_fallback();
 	else
-		regs->regs[16] = result;
+		kpac_mailbox_fallback();
 }
 
-static noinline void stub_request(struct pt_regs *regs, u16 imm)
+static noinline void stub_request(struct pt_regs *regs, u16 imm, const struct kpac_key *key)
 {
-	bool cached = imm >= KPAC_SVC_SIGN_CACHED;
-	u64 modifier = regs->regs[17];
-	u64 signed_pointer;
+	struct kpac_pair pair = { .pointer = regs->regs[16], .modifier = regs->regs[17] };
+	bool genuine, cached = imm >= KPAC_SVC_SIGN_CACHED;
+	u64 result;
 
 	if (cached)
 		__this_cpu_inc(kpac_stats[KPAC_CACHE_MISSES]);
-	local_daif_restore(DAIF_PROCCTX);
+	genuine = hash_and_unmask(key, imm, &pair.pointer, pair.modifier);
+	result = is_auth(imm) ? pair.pointer & KPAC_ADDRESS_MASK : pair.pointer;
 
-	if (!cached) {
-		if (imm == KPAC_SVC_SIGN_RCSC && kpac_calls_request(regs))
-			return;
-		if (regs->regs[8] == KPAC_REQUEST_PL)
-			kpac_pl_fallback();
-		else if (regs->regs[8] != KPAC_REQUEST_PLAIN)
-			kpac_mailbox_fallback();
-	} else if (regs->regs[8] == KPAC_REQUEST_V2) {
-		v2_request(regs, imm);
+	if (cached)
+		genuine = genuine && fill_cache(regs, &pair);
+	else if (imm == KPAC_SVC_SIGN_RCSC && kpac_calls_request(regs))
 		return;
-	}
+	else if (!is_plain(regs))
+		open_window(regs);
 
-	if (!answer(imm, &regs->regs[16], modifier, &signed_pointer))
-		kpac_reject(regs, imm, regs->regs[16], modifier);
-	else if (cached)
-		kpac_v1_fill(signed_pointer, modifier);
+	if (likely(genuine))
+		regs->regs[16] = result;
+	else
+		kpac_reject(regs, imm, pair.pointer, pair.modifier);
 }
 
-/* Entered with exceptions masked, which makes counting cheap. */
-void do_el0_kpac(struct pt_regs *regs, unsigned long esr)
+static __always_inline void serve(struct pt_regs *regs, u16 imm, const struct kpac_key *key)
 {
-	u64 signed_pointer;
-	u16 imm = esr;
+	u64 *x30 = &regs->regs[30];
 
 	__this_cpu_inc(kpac_stats[KPAC_SVC_OPS]);
-	current->thread.kpac.has_asked = true;
+	if (imm > KPAC_SVC_AUTH)
+		stub_request(regs, imm, key);
+	else if (!is_auth(imm))
+		hash_and_unmask(key, KPAC_SVC_SIGN, x30, regs->sp);
+	else if (likely(hash_and_unmask(key, KPAC_SVC_AUTH, x30, regs->sp)))
+		*x30 &= KPAC_ADDRESS_MASK;
+	else
+		kpac_reject(regs, KPAC_SVC_AUTH, *x30, regs->sp);
+}
 
-	if (imm > KPAC_SVC_AUTH) {
-		stub_request(regs, imm);
-		return;
-	}
+static noinline void first_request(struct pt_regs *regs, u16 imm)
+{
+	struct kpac_family *family;
 
 	local_daif_restore(DAIF_PROCCTX);
-	if (!answer(imm, &regs->regs[30], regs->sp, &signed_pointer))
-		kpac_reject(regs, imm, regs->regs[30], regs->sp);
+	family = kpac_family_create();
+	if (!family) {
+		regs->pc -= AARCH64_INSN_SIZE;	/* to ask again after the signal */
+		return;
+	}
+	local_daif_mask();
+	serve(regs, imm, &family->key);
+}
+
+/* Entered with exceptions masked, which makes counting and hashing cheap. */
+void do_el0_kpac(struct pt_regs *regs, unsigned long esr)
+{
+	struct kpac_family *family = kpac_family_of(current->mm);
+
+	if (likely(family))
+		serve(regs, esr, &family->key);
+	else
+		first_request(regs, esr);
 }

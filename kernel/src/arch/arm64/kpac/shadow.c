@@ -296,8 +296,10 @@ void kpac_shadow_detach(struct kpac_mm *kmm)
 		struct kpac_shadow *shadow = per_cpu_ptr(&shadows, cpu);
 
 		raw_spin_lock_irqsave(&shadow->lock, flags);
-		if (shadow->owner == kmm)
+		if (shadow->owner == kmm) {
 			disown(shadow, cpu);
+			kpac_mailbox_drop_key(cpu);
+		}
 		raw_spin_unlock_irqrestore(&shadow->lock, flags);
 	}
 

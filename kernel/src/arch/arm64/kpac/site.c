@@ -9,19 +9,24 @@
  * program headers have to be read. They come from the file, since they need not
  * be mapped. The file is the user's, and may hold anything or be changing: each
  * field is read once, and the number of reads is bounded.
+ *
+ * The failing task's signal is not delivered until this returns, and a file system
+ * such as FUSE or NFS may never answer. So only the page cache is read, and the
+ * wait for mmap_lock, which such a file system can hold up too, is short.
  */
 #include <linux/ctype.h>
 #include <linux/dcache.h>
 #include <linux/elf.h>
-#include <linux/file.h>
 #include <linux/fs.h>
 #include <linux/mm.h>
+#include <linux/pagemap.h>
 #include <linux/slab.h>
 
 #include "compat.h"
 #include "kpac.h"
 
 #define MAX_READS	256
+#define LOCK_PATIENCE	(HZ / 10)
 #define MAX_BUILD_ID	64	/* bytes; the most that %*phN prints */
 #define MAX_SHOWN_PATH	512	/* with the rest, it fits one line of the log */
 #define ESCAPE_SIZE	4	/* \ooo */
@@ -45,44 +50,49 @@ struct site {
 	char path[PATH_MAX];
 };
 
-/* Reading a device could have effects, and __kernel_read() warns of what it cannot read. */
-static bool may_read(const struct vm_area_struct *vma)
+/* Not a device, nor secret memory. __kernel_read() can read these without a warning. */
+bool kpac_is_plain_file(const struct file *file)
 {
-	const struct file *file = vma->vm_file;
-
-	return (vma->vm_flags & (VM_MAYEXEC | VM_IO | VM_PFNMAP)) == VM_MAYEXEC &&
-	       S_ISREG(file_inode(file)->i_mode) && (file->f_mode & FMODE_READ) &&
+	return S_ISREG(file_inode(file)->i_mode) && (file->f_mode & FMODE_READ) &&
 	       file->f_op->read_iter && !file->f_op->read;
 }
 
-/* The lock is dropped before the file is read, which may take long or fault. */
-static bool find_file(struct site *site, unsigned long address)
+static bool may_read(const struct vm_area_struct *vma)
 {
-	struct mm_struct *mm = current->mm;
-	struct vm_area_struct *vma;
+	return (vma->vm_flags & (VM_MAYEXEC | VM_IO | VM_PFNMAP | VM_HUGETLB)) == VM_MAYEXEC &&
+	       kpac_is_plain_file(vma->vm_file);
+}
 
-	if (mmap_read_lock_killable(mm))
-		return false;
+/* Returns how much of it lies in one cached folio. */
+static size_t read_cached(struct address_space *mapping, u64 offset, void *to, size_t size)
+{
+	struct folio *folio = filemap_get_folio(mapping, offset >> PAGE_SHIFT);
+	size_t start;
 
-	vma = vma_lookup(mm, address);
-	if (vma && vma->vm_file) {
-		site->file = get_file(vma->vm_file);
-		site->offset = ((u64)vma->vm_pgoff << PAGE_SHIFT) + address - vma->vm_start;
-		site->reads_left = may_read(vma) ? MAX_READS : 0;
-	}
-	mmap_read_unlock(mm);
-	return site->file;
+	if (IS_ERR_OR_NULL(folio))
+		return 0;
+
+	start = offset_in_folio(folio, offset);
+	size = folio_test_uptodate(folio) ? min(size, folio_size(folio) - start) : 0;
+	memcpy(to, folio_address(folio) + start, size);
+	folio_put(folio);
+	return size;
 }
 
 static bool read_at(struct site *site, u64 offset, void *to, size_t size)
 {
-	loff_t position = offset;
+	u64 file_size = i_size_read(file_inode(site->file));
 
-	if (!site->reads_left || offset > MAX_LFS_FILESIZE - size)
+	if (!site->reads_left || offset > file_size || size > file_size - offset)
 		return false;
 
 	site->reads_left--;
-	return __kernel_read(site->file, to, size, &position) == size;
+	for (size_t got, done = 0; done < size; done += got) {
+		got = read_cached(site->file->f_mapping, offset + done, to + done, size - done);
+		if (!got)
+			return false;
+	}
+	return true;
 }
 
 static void find_build_id(struct site *site, const Elf64_Phdr *segment)
@@ -194,18 +204,39 @@ static void describe(struct site *site)
 		append(site, DELETED);
 }
 
-/* Returns text for kfree(), or NULL if no file is mapped there or memory is short. May sleep. */
+static bool lock_soon(struct mm_struct *mm)
+{
+	unsigned long deadline = jiffies + LOCK_PATIENCE;
+
+	while (!mmap_read_trylock(mm)) {
+		if (time_after(jiffies, deadline))
+			return false;
+		schedule_timeout_uninterruptible(1);
+	}
+	return true;
+}
+
+/* Returns text for kfree(), or NULL if no file is mapped there or none can be named now. */
 char *kpac_describe_site(unsigned long address)
 {
-	struct site *site = kzalloc(sizeof(*site), GFP_KERNEL | __GFP_NORETRY | __GFP_NOWARN);
+	struct site *site = kzalloc(sizeof(*site), GFP_NOIO | __GFP_NORETRY | __GFP_NOWARN);
+	struct mm_struct *mm = current->mm;
+	struct vm_area_struct *vma;
 
-	if (!site || !find_file(site, address)) {
-		kfree(site);
-		return NULL;
+	if (site && lock_soon(mm)) {
+		vma = vma_lookup(mm, address);
+		if (vma && vma->vm_file) {
+			site->file = vma->vm_file;
+			site->offset = ((u64)vma->vm_pgoff << PAGE_SHIFT) + address - vma->vm_start;
+			site->reads_left = may_read(vma) ? MAX_READS : 0;
+			read_elf(site);
+			describe(site);
+		}
+		mmap_read_unlock(mm);
 	}
 
-	read_elf(site);
-	describe(site);
-	fput(site->file);
-	return site->text;
+	if (site && site->length)
+		return site->text;
+	kfree(site);
+	return NULL;
 }

@@ -8,9 +8,11 @@
  *
  * <asm/kpac_syscall.h> has the usual cases. All else comes here.
  */
+#include <linux/file.h>
 #include <linux/init.h>
 #include <linux/mm.h>
 #include <linux/nospec.h>
+#include <linux/random.h>
 #include <linux/sched/signal.h>
 #include <linux/sizes.h>
 #include <linux/syscalls.h>
@@ -28,6 +30,7 @@
 
 #define ESR_SVC		((unsigned long)ESR_ELx_EC_SVC64 << ESR_ELx_EC_SHIFT | ESR_ELx_IL)
 #define UNPROVED_BIT	0x800
+#define SVC_0		0xd4000001
 #define MOV_X8_SIGRETURN	(0xd2800008 | __NR_rt_sigreturn << 5)
 
 /* For a number that has no handler, and for which none may run. */
@@ -72,10 +75,11 @@ early_initcall(kpac_calls_init);
 
 void kpac_calls_exec(void)
 {
-	struct kpac_thread *thread = &current->thread.kpac;
-
-	/* Never 0, which a stub leaves in x16, nor the complement of a blank header. */
-	thread->proof = (kpac_mac(&thread->key, 0, KPAC_CONFIRM) & ~2UL) | 1;
+	/*
+	 * Never 0, which a stub leaves in x16, nor the complement of a blank header.
+	 * The process can read it, so it need be neither secret nor well seeded.
+	 */
+	current->thread.kpac.proof = (get_random_u64() & ~2UL) | 1;
 	clear_thread_flag(TIF_KPAC_STRICT);
 }
 
@@ -188,27 +192,63 @@ static bool may_be_unbound(const struct pt_regs *regs, bool in_vdso)
 	}
 }
 
-/* Anyone who can write code can write a bound SVC too. */
-static bool is_in_file(unsigned long address)
+/* A memfd is only memory, unless the program was started from it. */
+static bool maps_a_file(const struct vm_area_struct *vma)
+{
+	struct file *file = vma->vm_file;
+
+	return file && !(vma->vm_flags & (VM_WRITE | VM_SHARED)) && kpac_is_plain_file(file) &&
+	       (!(file_inode(file)->i_sb->s_flags & SB_KERNMOUNT) ||
+		file == rcu_access_pointer(vma->vm_mm->exe_file));
+}
+
+/*
+ * Anyone who can write code can write a bound SVC too. A mapping that has been
+ * written to may only have a breakpoint or a relocation, so its file decides.
+ */
+static bool is_in_file(unsigned long address, u32 instruction)
 {
 	struct vm_area_struct *vma;
+	struct file *file = NULL;
+	loff_t offset;
 	bool found;
+	u32 word;
 
 	mmap_read_lock(current->mm);
 	vma = vma_lookup(current->mm, address);
-	found = vma && vma->vm_file && !(vma->vm_flags & (VM_WRITE | VM_SHARED));
+	found = vma && maps_a_file(vma);
+	if (found && READ_ONCE(vma->anon_vma)) {
+		file = get_file(vma->vm_file);
+		offset = ((loff_t)vma->vm_pgoff << PAGE_SHIFT) + address - vma->vm_start;
+	}
 	mmap_read_unlock(current->mm);
+	if (!file)
+		return found;
+
+	found = __kernel_read(file, &word, sizeof(word), &offset) == sizeof(word) &&
+		word == instruction;
+	fput(file);
 	return found;
+}
+
+/* The process's own copy of the vDSO can be written to, so the kernel's decides. */
+static bool is_in_vdso(unsigned long address, u32 instruction)
+{
+	unsigned long offset = address - (unsigned long)current->mm->context.vdso;
+
+	return offset < vdso_end - vdso_start &&
+	       *(const u32 *)(vdso_start + ALIGN_DOWN(offset, AARCH64_INSN_SIZE)) == instruction;
 }
 
 static const char *strict_objection(const struct pt_regs *regs)
 {
-	unsigned long svc = regs->pc - AARCH64_INSN_SIZE;
-	bool in_vdso = svc - (unsigned long)current->mm->context.vdso < vdso_end - vdso_start;
+	unsigned long esr = kpac_svc_trail(regs), svc = regs->pc - AARCH64_INSN_SIZE;
+	u32 instruction = SVC_0 | (u16)esr << 5;
+	bool in_vdso = is_in_vdso(svc, instruction);
 
-	if (!is_bound(kpac_svc_trail(regs)) && !may_be_unbound(regs, in_vdso))
+	if (!is_bound(esr) && !may_be_unbound(regs, in_vdso))
 		return "not bound";
-	return in_vdso || is_in_file(svc) ? NULL : "not in a file";
+	return in_vdso || is_in_file(svc, instruction) ? NULL : "not in a file";
 }
 
 /* Returns the call to make, which a tracer or seccomp may have chosen. */

@@ -17,10 +17,11 @@
 
 unsigned int kpac_failure_signal __read_mostly = SIGILL;
 unsigned int kpac_failure_limit __read_mostly = 32;
+unsigned int kpac_failure_delay_ms __read_mostly = 10 * MSEC_PER_SEC;
 unsigned int kpac_cache_table_kb __read_mostly = SZ_1K;
 unsigned int kpac_cache_process_kb __read_mostly = KPAC_BY_RAM;
 unsigned int kpac_cache_total_kb __read_mostly = KPAC_BY_RAM;
-unsigned int kpac_key_page __read_mostly = IS_ENABLED(CONFIG_KPAC_SIPHASH);
+unsigned int kpac_key_page __read_mostly = KPAC_BY_CPU;
 unsigned int kpac_spins __read_mostly = SZ_64K;
 unsigned int kpac_idle_ms __read_mostly = 20;
 
@@ -94,12 +95,20 @@ static ssize_t signal_show(struct kobject *kobj, struct kobj_attribute *attr, ch
 	return sysfs_emit(buf, "%s\n", kill ? "SIGKILL" : "SIGILL");
 }
 
+#define key_page_set	number_set
+
+static ssize_t key_page_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
+{
+	return sysfs_emit(buf, "%d\n", kpac_key_page_is_on());
+}
+
 KPAC_SETTING(failure_signal, signal, 0, 0);
 KPAC_SETTING(failure_limit, number, 0, SZ_64K);
+KPAC_SETTING(failure_delay_ms, number, 0, 60 * MSEC_PER_SEC);
 KPAC_SETTING(cache_table_kb, number, 0, SZ_16K);
 KPAC_SETTING(cache_process_kb, number, 0, SZ_4M);
 KPAC_SETTING(cache_total_kb, number, 0, INT_MAX);
-KPAC_SETTING(key_page, number, 0, IS_ENABLED(CONFIG_KPAC_SIPHASH));
+KPAC_SETTING(key_page, key_page, 0, IS_ENABLED(CONFIG_KPAC_SIPHASH));
 KPAC_SETTING(spins, number, 1, SZ_16M);
 KPAC_SETTING(idle_ms, number, 1, 3600 * MSEC_PER_SEC);
 
@@ -146,6 +155,7 @@ static struct attribute *top_attrs[] = {
 #endif
 	&failure_signal_setting.attr.attr,
 	&failure_limit_setting.attr.attr,
+	&failure_delay_ms_setting.attr.attr,
 	&cache_table_kb_setting.attr.attr,
 	&cache_process_kb_setting.attr.attr,
 	&cache_total_kb_setting.attr.attr,
@@ -160,20 +170,21 @@ static struct attribute *top_attrs[] = {
 
 static ssize_t stat_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf);
 
-#define KPAC_STAT(name)	__ATTR(name, 0444, stat_show, NULL)
+/* Counts of work show when other users' programs run. Any monitor may see failures. */
+#define KPAC_STAT(name, mode)	__ATTR(name, mode, stat_show, NULL)
 
 static struct kobj_attribute stats[KPAC_NR_STATS] = {
-	[KPAC_SVC_OPS]		= KPAC_STAT(svc_ops),
-	[KPAC_RCSC_OPS]		= KPAC_STAT(rcsc_ops),
-	[KPAC_RCSC_TIMEOUTS]	= KPAC_STAT(rcsc_timeouts),
-	[KPAC_AUTH_FAILURES]	= KPAC_STAT(auth_failures),
-	[KPAC_SYSCALL_VIOLATIONS] = KPAC_STAT(syscall_violations),
-	[KPAC_LIMIT_KILLS]	= KPAC_STAT(limit_kills),
-	[KPAC_CACHE_MISSES]	= KPAC_STAT(cache_misses),
-	[KPAC_CACHE_EVICTIONS]	= KPAC_STAT(cache_evictions),
-	[KPAC_CACHE_RECLAIMS]	= KPAC_STAT(cache_reclaims),
-	[KPAC_CACHE_BYTES]	= KPAC_STAT(cache_bytes),
-	[KPAC_LOG_ENTRIES]	= KPAC_STAT(log_entries),
+	[KPAC_SVC_OPS]		= KPAC_STAT(svc_ops, 0400),
+	[KPAC_RCSC_OPS]		= KPAC_STAT(rcsc_ops, 0400),
+	[KPAC_RCSC_TIMEOUTS]	= KPAC_STAT(rcsc_timeouts, 0400),
+	[KPAC_AUTH_FAILURES]	= KPAC_STAT(auth_failures, 0444),
+	[KPAC_SYSCALL_VIOLATIONS] = KPAC_STAT(syscall_violations, 0444),
+	[KPAC_LIMIT_KILLS]	= KPAC_STAT(limit_kills, 0444),
+	[KPAC_CACHE_MISSES]	= KPAC_STAT(cache_misses, 0400),
+	[KPAC_CACHE_EVICTIONS]	= KPAC_STAT(cache_evictions, 0400),
+	[KPAC_CACHE_RECLAIMS]	= KPAC_STAT(cache_reclaims, 0400),
+	[KPAC_CACHE_BYTES]	= KPAC_STAT(cache_bytes, 0400),
+	[KPAC_LOG_ENTRIES]	= KPAC_STAT(log_entries, 0400),
 };
 
 static ssize_t stat_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)

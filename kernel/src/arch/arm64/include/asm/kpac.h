@@ -8,15 +8,6 @@
 #ifndef __ASM_KPAC_H
 #define __ASM_KPAC_H
 
-/* The zeroes at the end of the vDSO: a header and one version 1 set. */
-#ifdef CONFIG_KPAC
-#define KPAC_BLANK_SIZE	96
-#else
-#define KPAC_BLANK_SIZE	0
-#endif
-
-#ifndef __ASSEMBLER__
-
 #include <linux/compiler.h>
 #include <linux/types.h>
 
@@ -28,26 +19,15 @@ struct task_struct;
 
 #include <asm/kpac_abi.h>
 
-/* The 128-bit key, expanded as its back end likes it. */
-struct kpac_key {
-	u64 v[4];
-};
-
 struct kpac_thread {
-	struct kpac_key		key;	/* new at exec, copied by clone */
 	unsigned long		header;	/* what EL0 reads in TPIDRRO_EL0 */
 	struct kpac_table	*table;	/* the signature cache, if any */
 	int			misses;	/* cache misses while there is none */
 	u16			slots[2];	/* in the arena, or 0; kept by fork */
-	bool			has_asked;	/* since exec */
 
 	/* syscall.c */
 	bool			overruled;	/* this call, by a tracer or seccomp */
-	u64			proof;		/* follows from the key */
-
-	/* failure.c. Both are kept by clone, and changed under task_lock(). */
-	unsigned int		failures;	/* under this key, in any process */
-	u64			key_id;		/* never used again */
+	u64			proof;		/* new at exec, copied by clone */
 
 #ifdef CONFIG_KPAC_PACPL
 	unsigned long		pl_state;	/* of a check that the accelerator refused */
@@ -95,12 +75,17 @@ do {									\
 
 /* A hardened program's code lies below 2^48. Another's may not. */
 #define kpac_strip(tsk, address)					\
-	((tsk)->thread.kpac.has_asked ? (address) & KPAC_ADDRESS_MASK : (address))
+	((tsk)->mm && (tsk)->mm->context.kpac_family ?			\
+	 (address) & KPAC_ADDRESS_MASK : (address))
 
-/* Until this, a forked mm is a copy of its parent's, which pgd_free() must never see. */
+/*
+ * Until this, a forked mm is a copy of its parent's, which pgd_free() must never see.
+ * It keeps kpac_blank, as it keeps that sealed mapping.
+ */
 #define kpac_mm_init(mm)						\
 do {									\
 	(mm)->context.kpac = NULL;					\
+	(mm)->context.kpac_family = NULL;				\
 	(mm)->context.kpac_key_page = 0;				\
 } while (0)
 
@@ -108,6 +93,7 @@ unsigned long kpac_take_blank_header(void);
 void kpac_key_page_abandon(struct pt_regs *regs);
 void do_el0_kpac(struct pt_regs *regs, unsigned long esr);
 void kpac_thread_exec(void);
+bool kpac_may_clone(struct task_struct *child);
 void kpac_thread_clone(struct task_struct *child);
 int kpac_mm_fork(struct mm_struct *parent, struct mm_struct *mm);
 void kpac_mm_leave(struct task_struct *tsk, struct mm_struct *mm);
@@ -123,6 +109,7 @@ static __always_inline bool kpac_in_key_page(struct pt_regs *regs) { return fals
 static __always_inline void kpac_enter_from_user(struct pt_regs *regs) { }
 static inline void do_el0_kpac(struct pt_regs *regs, unsigned long esr) { }
 static inline void kpac_thread_exec(void) { }
+static inline bool kpac_may_clone(struct task_struct *child) { return true; }
 static inline void kpac_thread_clone(struct task_struct *child) { }
 static inline void kpac_mm_init(struct mm_struct *mm) { }
 static inline void kpac_mm_leave(struct task_struct *tsk, struct mm_struct *mm) { }
@@ -196,5 +183,4 @@ static inline void kpac_cancel_request(void) { }
 
 #endif /* CONFIG_KPAC_RCSC */
 
-#endif /* !__ASSEMBLER__ */
 #endif /* __ASM_KPAC_H */
