@@ -19,6 +19,7 @@ from .installed import Installed
 from .jobs import Job, Settings, failed, harden_elf, left_alone
 from .layouts import Layouts
 from .nested import Level, harden_in_worker, harden_members, harden_nested
+from .order import in_turns
 from .runner import Runner
 from .scan import Node, examine, nodes, rules_in_tree
 from .survey import Verdict
@@ -98,12 +99,13 @@ class _Tree:
             return Job(work, node.names, self._path(node), self._settings)
 
         small = [node for node in wanted if node not in large]
-        with closing(self._runner.map(small, lambda node: node.size, job_for)) as outcomes:
-            for node, outcome in outcomes:
-                self.matched |= outcome.matched
-                new = None if outcome.data is None else Bytes(outcome.data)
-                if self._store(node, new, outcome.results):
-                    self._changed(wanted[node], outcome.results, outcome.warnings)
+        for turn in in_turns(small, self._path, self._settings):
+            with closing(self._runner.map(turn, lambda node: node.size, job_for)) as outcomes:
+                for node, outcome in outcomes:
+                    self.matched |= outcome.matched
+                    new = None if outcome.data is None else Bytes(outcome.data)
+                    if self._store(node, new, outcome.results):
+                        self._changed(wanted[node], outcome.results, outcome.warnings)
         for node in filter(large.__contains__, wanted):
             self._harden_large(node, wanted[node])
         self._harden_layouts()

@@ -65,12 +65,11 @@ def images(tmp_path_factory):
     with_musl(PROGRAMS / "stock_init.c", root / "init-musl", *musl)
     make_ext(directory / "debian.img", root, 400 * MIB)
 
-    script = "\n".join(page.steps()["Harden the image"].splitlines()[:2])
-    assert "--on-stock-kernel run" in script and "verify" in script
-    for choice in ("exit", "run"):
-        chosen = script.replace("kernel run", f"kernel {choice}").replace("hardened.", f"{choice}.")
-        spawn(command=["sh", "-ec", chosen], cwd=directory, timeout=3600)
-    return {choice: directory / f"{choice}.img" for choice in ("exit", "run")}
+    harden, verify, *_ = page.steps()["Harden the image"].splitlines()
+    assert "-o hardened.img --on-stock-kernel run" in harden and "verify" in verify
+    exits = harden.replace("kernel run", "kernel exit").replace("hardened.img", "exit.img")
+    spawn(command=["sh", "-ec", "\n".join((harden, verify, exits))], cwd=directory, timeout=3600)
+    return {"run": directory / "hardened.img", "exit": directory / "exit.img"}
 
 
 def console_of(image, suite, libc, scratch):

@@ -1,5 +1,6 @@
 """`restore` and `--reharden` on files, trees, packages and images."""
 
+import gzip
 import hashlib
 import itertools
 import shutil
@@ -9,7 +10,7 @@ import pytest
 from kpac_rewrite import Options, harden, inspect
 from kpac_rewrite.containers.walk import elf_files
 from tests.cli.helpers import contents, hardened, killed_at, kpac, make_tree, program, put, report
-from tests.containers import images
+from tests.containers import images, packages
 from tests.containers.helpers import make_ar, make_deb, make_tar, read_deb
 from tests.fuzz import containers
 from tests.support.release import SECOND, harden_with_release
@@ -44,16 +45,21 @@ def test_every_format_comes_back_with_equal_programs(tmp_path):
     samples = {each.name: each.pack(each.data) for each in containers.build(tmp_path)}
     root = make_tree(tmp_path / "tree", {"usr/bin/app": program()})
     samples["squashfs"] = images.make_squashfs(tmp_path / "squashfs", root).read_bytes()
+    layout = packages.Layout()
+    samples["image"] = make_tar(layout.index(layout.image("arm64", make_tar({"app": program()}))))
+    samples["gzip"] = gzip.compress(program())
     restored = set()
     for number, (name, data) in enumerate(samples.items()):
         original, work = put(tmp_path / f"{number}/in", data), tmp_path / f"{number}/out"
-        if name != "image":  # That sample is made to be a little broken.
-            kpac(original, "-o", work, "--ignore-rule=signed")
-            assert programs_in(work) != programs_in(original), name
-            assert "bit for bit" in kpac("restore", work, "--in-place").stdout, name
-            assert programs_in(work) == programs_in(original), name
-            restored.add(report(work)["input"]["kind"])
-    assert restored >= {"archive", "deb", "zip", "rpm", "ext", "squashfs", "disk", "apk"}
+        kpac(original, "-o", work, "--ignore-rule=signed")
+        assert programs_in(work) != programs_in(original), name
+        assert "bit for bit" in kpac("restore", work, "--in-place").stdout, name
+        assert programs_in(work) == programs_in(original), name
+        restored.add(report(work)["input"]["kind"])
+    assert restored == {
+        *("archive", "zip", "wheel", "deb", "ipk", "apk", "rpm"),
+        *("ext", "squashfs", "disk", "oci", "compressed"),
+    }
 
 
 @pytest.mark.parametrize("preinst", PREINSTS)
@@ -116,6 +122,28 @@ def test_after_a_kill_each_file_is_whole_and_a_second_run_finishes(tmp_path, com
         if not was_killed:
             break
     assert step > 2
+
+
+def test_no_kill_leaves_a_strict_program_with_a_library_that_is_not_bound(tmp_path):
+    def hardening(path):
+        coverage = inspect(path.read_bytes())
+        return coverage if coverage.already_hardened else None
+
+    library = program("-shared", "-fPIC", "-Wl,-soname,libm.so")
+    start = make_tree(tmp_path / "start", {"a": program(), "m": library, "z": program("-g")})
+    strict = ("harden", "--reharden", "--bind-syscalls", "--strict-syscalls")
+    for number, command in enumerate((strict, ("restore",), strict, ("harden", "--reharden"))):
+        seen = set()
+        for step in itertools.count():
+            root = shutil.copytree(start, tmp_path / f"{number}-{step}")
+            was_killed = killed_at(step, [*command, root, "--in-place"])
+            a, m, z = (hardening(root / name) for name in "amz")
+            is_strict = any(each and each.strict_syscalls for each in (a, z))
+            seen.add((is_strict, bool(m and m.bind_syscalls)))
+            if not was_killed:
+                break
+        assert seen == {(False, False), (False, True), (True, True)}, command
+        start = root
 
 
 def test_rehardening_gives_the_bytes_that_the_original_would(tmp_path):

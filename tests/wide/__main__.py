@@ -1,6 +1,6 @@
 """Harden hundreds of Debian's packages, and compare what they do before and after.
 
-Exits 1 if a case differs or `verify` fails, or if too little worked for that to mean much.
+Exits 1 if a case differs or `verify` or `restore` fails, or if too little worked to mean much.
 """
 
 import argparse
@@ -99,6 +99,8 @@ def main(arguments):
         passed, output = trees.verify(suite, before, after)
         print(output)
         failures += [*shortfalls(rows, matched), *([] if passed else ["verify failed"])]
+        step("Restoring")
+        failures += [f"{name} is not restored" for name in trees.not_restored(suite, before, after)]
     for failure in failures:
         print(f"FAILED: {failure}")
     return 1 if failures else 0

@@ -1,9 +1,11 @@
 """The tree that the wide test runs on, before and after hardening. Both lie in the cache."""
 
+import filecmp
 import json
 import os
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,6 +78,22 @@ def verify(suite, before, after):
     if done.returncode == 0:
         passed.write_text(done.stdout)
     return done.returncode == 0, done.stdout
+
+
+def not_restored(suite, before, after):
+    """The files that `restore` does not bring back bit for bit. A pass is remembered."""
+    passed = cache_dir("wide", suite, "restored") / digest(after.identity, tool_version())
+    if passed.exists():
+        return []
+    with tempfile.TemporaryDirectory(dir=passed.parent) as scratch:
+        root = Path(scratch, "root")
+        run_tool("cp", "--archive", "--link", after.root, root)  # In place, the other link stays.
+        run_tool(*KPAC_REWRITE, "restore", root, "--in-place", cwd=REPOSITORY)
+        names = (path.relative_to(root) for path in root.rglob("*") if _is_elf(path))
+        found = [name for name in names if not filecmp.cmp(root / name, before.root / name, False)]
+    if not found:
+        passed.touch()
+    return found
 
 
 def holds_programs(tree, paths):
