@@ -16,7 +16,8 @@ from tests.support.tools import CROSS_COMPILE, cross_compile, run_tool
 from tests.system.builds import PROGRAMS
 
 LIBC = {"glibc": "lib/aarch64-linux-gnu", "musl": "lib/aarch64-linux-musl"}
-LOADERS = ("glibc", "musl", "sectionless", "static-pie")
+GLIBC = ("glibc", "sectionless")
+LOADERS = (*GLIBC, "musl", "static-pie")
 STRIPS = (CROSS_COMPILE + "strip", "llvm-strip", "eu-strip")
 # With 4 KiB pages the file has no padding that could hold the new segment.
 STATIC_PIE = ("-static-pie", "-nostdlib", "-Wl,-z,max-page-size=4096")
@@ -99,6 +100,8 @@ def test_verify_passes_them_and_rejects_the_second_releases(originals, loaders, 
     assert [problem.text for problem in verify(old.read_bytes(), original).problems] == [
         "Linux before 6.7 would not map this .bss of a loader",
         "Linux before 6.7 would write after a loader's last segment, which is read-only",
+        # That release also added signing to a routine of glibc's that must do without.
+        *["this hands on a frame whose return address is signed"] * (name in GLIBC),
     ]
 
 

@@ -25,6 +25,8 @@ MIXTURES = {
     "new libc": "LD_PRELOAD=./lib/libc.so.6 /bin/{}",
 }
 """The guest's root is the release's work, and its current directory today's."""
+LOADER_FAULTS = [(f"lib/{LIBRARIES[0]}", "Linux before 6.7")] * 2
+"""Both releases put a segment above its .bss, which such a stock kernel cannot load."""
 SECOND_FLAGS = {
     "cached": ("--add-signing", "--bind-syscalls"),
     "svc": ("--mode=svc", "--add-signing", "--on-stock-kernel=run"),
@@ -126,22 +128,23 @@ def test_the_second_releases_run_and_stop_an_attack(variant):
         assert SIGILL_STATUS in (found[mix, run].status for run in runs[1:])
 
 
-def check_verify_faults_only_the_loader(tree):
-    """Both releases put a segment above its .bss, which a stock kernel before 6.7 cannot load."""
+def faults_in(tree):
+    """What `verify` says, as the file and the start of the text."""
     lines = spawn("verify", tree, "--original", original(), status=1).stdout.splitlines()
-    assert len(lines) == 2
-    assert all(re.match(rf"lib/{LIBRARIES[0]}: \w+: Linux before 6.7 ", line) for line in lines)
+    return [re.fullmatch(r"(.*?): \w+: (\S+ \S+ \S+).*", line).groups() for line in lines]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_verify_faults_only_the_loader(variant):
-    check_verify_faults_only_the_loader(old(variant))
+    assert faults_in(old(variant)) == LOADER_FAULTS
 
 
-def test_verify_faults_the_second_releases_loader_only_where_its_segment_is_on_top():
+def test_verify_faults_only_what_the_second_release_got_wrong():
+    """In svc mode the loader's few stubs fit into the padding."""
     trees = {v: release_tree(original(), *SECOND_FLAGS[v], commit=SECOND) for v in SECOND_FLAGS}
-    check_verify_faults_only_the_loader(trees["cached"])
-    spawn("verify", trees["svc"], "--original", original())  # Its few stubs fit into the padding.
+    handed_on = [("bin/static", "this hands on")]
+    assert faults_in(trees["cached"]) == handed_on + LOADER_FAULTS
+    assert faults_in(trees["svc"]) == handed_on
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -12,6 +12,7 @@ PHDRS
 	dynamic PT_DYNAMIC;
 	note PT_NOTE;
 	tables PT_GNU_EH_FRAME;
+	stack PT_GNU_STACK FLAGS(6);
 }
 
 SECTIONS
