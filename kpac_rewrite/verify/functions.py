@@ -31,7 +31,7 @@ class Functions:
         self.called = self._callees(flow)
         declared = distinct(function_symbols(binary), frames.starts)
         self.declared = declared = declared[text.holds(declared) & (declared & 3 == 0)]
-        self.limits = distinct(declared, self.called, frames.ends)
+        self.limits = distinct(declared, self.called, frames.ends, [entry & (1 << 48) - 4])
         """A call just before one of these does not return."""
 
         opens = np.isin(text.at(declared), _OPENINGS)

@@ -62,6 +62,21 @@ def earlier(directory, tmp_path_factory):
     return harden_with_release(directory, target, "--add-signing", commit=SECOND)
 
 
+def test_a_last_call_does_not_run_on_into_the_entry_point(tmp_path):
+    """Older toolchains put `main` before a `_start` that has no FDE, and that passes SP on."""
+    (tmp_path / "start.s").write_text("""
+        main: stp x29, x30, [sp, #-16]!; mov x29, sp; cbz x0, 1f; ldp x29, x30, [sp], #16; ret
+        1: bl stop
+        .global _start; _start: mov x29, #0; mov x30, #0; add x2, sp, #8; mov x6, sp
+        bl main; bl stop
+        stop: br x3
+    """)
+    path = cross_compile(tmp_path / "start.s", tmp_path / "start", "-nostdlib", "-static", "-s")
+    hardened = harden(path.read_bytes(), ADDING)
+    assert hardened.coverage.protected == 2
+    assert not verify(bytes(hardened.data), path.read_bytes()).problems
+
+
 @pytest.mark.parametrize("flags", [(), ("-DNO_RULES",)])
 def test_each_routine_gets_its_reason_and_works_as_before(tmp_path, flags):
     path = build(tmp_path / "routines", *flags)
