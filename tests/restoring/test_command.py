@@ -3,13 +3,26 @@
 import gzip
 import hashlib
 import itertools
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from kpac_rewrite import Options, harden, inspect
 from kpac_rewrite.containers.walk import elf_files
-from tests.cli.helpers import contents, hardened, killed_at, kpac, make_tree, program, put, report
+from tests.cli.helpers import (
+    contents,
+    hardened,
+    killed_at,
+    kpac,
+    make_tree,
+    program,
+    put,
+    report,
+    spawn,
+)
 from tests.containers import images, packages
 from tests.containers.helpers import make_ar, make_deb, make_tar, read_deb
 from tests.fuzz import containers
@@ -211,3 +224,13 @@ def test_a_package_and_its_report_agree_on_races(tmp_path, mode, race_free):
     (file,) = report(deb)["files"]
     assert ("race-free=yes" in field, file["race_free"]) == (race_free, race_free)
     assert file["opens_mailbox"] == (mode == "rcsc")
+
+
+def test_status_names_a_mapped_file_from_an_older_release(old, tmp_path):
+    new = put(tmp_path / "new", hardened())
+    hold = "import mmap, sys; m=[mmap.mmap(f.fileno(), 0, prot=5) for f in map(open, sys.argv[1:])]"
+    command = [sys.executable, "-c", f"{hold}; print(flush=True); sys.stdin.read()", old, new]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        older = json.loads(spawn("status", "--format=json", status=1).stdout)["processes"]["older"]
+    assert str(old) in older and str(new) not in older

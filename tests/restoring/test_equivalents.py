@@ -33,6 +33,7 @@ LATER_TOOLS = {
     "patchelf": ["patchelf", "--set-rpath", "/a/longer/path/than/there/is/room/for"],
 }
 QUICK = ("first, rcsc", "second, cached")
+WITH_CALLS = ("first, rcsc", "first, cached", "second, rcsc")
 LOADER = "ld-linux-aarch64.so.1"
 
 
@@ -95,7 +96,7 @@ def test_each_instruction_has_the_originals_unwind_rules(originals, equivalents,
             assert found.keys() == expected.keys()
             for start, rows in expected.items():
                 for (rules, signed), now in zip(rows, found[start], strict=True):
-                    is_early = "rcsc" in source and 30 not in rules[2] and 30 in now[0][2]
+                    is_early = source in WITH_CALLS and 30 not in rules[2] and 30 in now[0][2]
                     assert now == (now[0] if is_early else rules, signed), (source, hex(start))
 
 
