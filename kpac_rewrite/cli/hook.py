@@ -69,7 +69,9 @@ def hook_apt(root: Path, remove: bool, show: bool, **_: object) -> None:
         flags.insert(0, f"--policy={_on_device(policy.path, root)}")
     elif policy.path:
         if "debug_dirs" in policy.values:
-            raise click.UsageError(f"the policy has a debug-dir, so it must lie in {_shown(root)}")
+            raise click.UsageError(
+                f"the policy has a debug-dir, so it must lie in {printable(str(root))}"
+            )
         copied = Path(policy.path)
         flags.insert(0, f"--policy={apt.POLICY}")
     try:
@@ -89,14 +91,10 @@ def _spelled(flags: list[str]) -> str:
     return inert(shlex.join(flags)) or "the default options"
 
 
-def _shown(root: Path) -> str:
-    return printable(str(root))
-
-
 def _on_device(path: str, root: Path) -> str:
     """The hook runs there, where this machine's other files are not."""
     if not is_inside(path, root):
-        raise click.UsageError(f"{printable(path)} is not in {_shown(root)}; copy it there")
+        raise click.UsageError(f"{printable(path)} is not in {printable(str(root))}; copy it there")
     return os.path.normpath("/" + os.path.relpath(os.path.realpath(path), root.resolve()))
 
 

@@ -11,13 +11,12 @@ import mmap
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..elf.dynamic import Dynamic
+from ..elf.dynamic import DT_SONAME, Dynamic
 from ..elf.image import Image
 from ..errors import KpacError
 from .files import open_quietly
 from .jobs import Settings, Task
 
-_DT_SONAME = 14
 File = TypeVar("File")
 
 
@@ -43,4 +42,4 @@ def _is_library(path: str) -> bool:
         dynamic = Dynamic(Image(data))
     except (OSError, ValueError, KpacError):  # A container, or a file whose job will say why not.
         return False
-    return _DT_SONAME in dynamic.tags or not dynamic.is_program
+    return DT_SONAME in dynamic.tags or not dynamic.is_program
