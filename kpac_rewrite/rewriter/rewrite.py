@@ -146,7 +146,8 @@ def _edit(placer: Placer, framed: Framed | None, saved: dict[int, Saved]) -> tup
     if framed is not None:
         erased = [binary.tables.eh_frame, binary.tables.eh_frame_hdr]
         (eh_frame, hdr), starts = places, tables.starts(home)
-        pieces.append(Piece(b".eh_frame", eh_frame, builder.eh_frame(eh_frame, starts)))
+        frames = builder.eh_frame(eh_frame, starts, tables.longer(home))
+        pieces.append(Piece(b".eh_frame", eh_frame, frames))
         pieces.append(Piece(b".eh_frame_hdr", hdr, builder.eh_frame_hdr(hdr, eh_frame, starts)))
     words = stubs.edits(home)
     return record, Edits(writer, binary.code, words, pieces, erased, stubs.entry(home))

@@ -25,17 +25,17 @@ class NewTables:
         for fde, cie, body in function_fdes.rewritten(plan):
             cies[fde], programs[fde] = cie, body
 
-        new, cuts = list[stub_fdes.StubFde](), [0]
+        new, early = list[stub_fdes.StubFde](), [0] * self._functions
         for role, run in stubs.block.runs.items():
             demand = stubs.demands.get(role)
             fdes = list(stub_fdes.describe(plan, run, demand, framed, saved))
-            if demand and demand.displaces:  # Their rules begin a word early.
-                cuts.append(run.offset - 4)
-            else:
-                cuts += (run.offset, *(fde.start for fde in fdes))
+            early += [4 if demand and demand.displaces else 0] * len(fdes)
             new += fdes
-        self.cuts = distinct(cuts)
-        """The offsets at which the block can be parted, with no stub or FDE across them."""
+        self._early = ints(early)
+        """How far each FDE begins before its first stub."""
+        first_stubs = ints([fde.start for fde in new]) + self._early[self._functions :]
+        self.cuts = distinct([0], [run.offset for run in stubs.block.runs.values()], first_stubs)
+        """The offsets at which the block can be parted, with no stub across them."""
 
         numbers: dict[Cie, int] = {}
         cies += (fde.cie for fde in new)
@@ -54,6 +54,10 @@ class NewTables:
         return Builder(self._tables, wide)
 
     def starts(self, home: Home) -> Ints:
-        starts = self._tables.start.copy()
+        starts = self._tables.start + self._early
         starts[self._functions :] = home.of(starts[self._functions :])
-        return starts
+        return starts - self._early
+
+    def longer(self, home: Home) -> Ints:
+        """The FDE before the cut grows over its last word, which the next would have covered."""
+        return self._early * (self._tables.end + self._early == home.cut)

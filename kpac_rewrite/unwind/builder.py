@@ -74,12 +74,12 @@ class Builder:
             raise MalformedError("an unwind table points far outside the file")
         np.ndarray(len(data) - size + 1, f"<i{size}", data, 0, (1,))[offsets] = values
 
-    def eh_frame(self, address: int, starts: Ints) -> bytearray:
+    def eh_frame(self, address: int, starts: Ints, longer: Ints | int = 0) -> bytearray:
         """The section's bytes, once its address and each FDE's first address are known."""
         tables, data, at, size = self._tables, self._data, self._offsets, self._size
         self._store(data, at, self._lengths - 4, 4)
         self._store(data, at + 4, at + 4 - self._cie_offset[tables.cie], 4)
-        self._store(data, at + 8 + size, tables.end - tables.start, size)
+        self._store(data, at + 8 + size, tables.end - tables.start + longer, size)
         has_lsda = tables.lsda != 0
         personality_at, personality = ints(self._personalities).reshape(-1, 2).T
         fields = joined(at + 8, at[has_lsda] + 9 + 2 * size, personality_at)

@@ -9,7 +9,6 @@ from itertools import pairwise
 import pytest
 
 from kpac_rewrite import Form, Notice, Options, harden_file, restore
-from kpac_rewrite.naming.stub_map import stub_map
 from kpac_rewrite.verify import verify
 from tests.rewriter import helpers, kinds
 from tests.rewriter.helpers import PROGRAMS, VARIANTS, hardened_copy
@@ -192,11 +191,7 @@ def test_stubs_that_fill_the_old_tables_space_survive_later_tools(system_root, t
     before, after = (helpers.parse(path.read_bytes()) for path in (original, tmp_path / "bash"))
     old = sum(before.get_section_by_name(n)["sh_size"] for n in (".eh_frame", ".eh_frame_hdr"))
     new = sum(after.get_section_by_name(n)["sh_size"] for n in (".kpac.front", ".eh_frame_hdr"))
-    # Added stubs can be parted only between roles, and the next role's must be too many.
-    stubs = stub_map((tmp_path / "bash").read_bytes())
-    role = stubs.role[stubs.start.searchsorted(after.get_section_by_name(".kpac.text")["sh_addr"])]
-    next_run = sum((stubs.end - stubs.start)[[each == role for each in stubs.role]])
-    assert old - next_run < new <= old + 8
+    assert 0.9 * old < new <= old + 8
     assert complaints(tmp_path / "bash") - {"No errors"} <= complaints(original)
     for tool, argv in LATER_TOOLS.items():
         run_tool(*argv, shutil.copy(tmp_path / "bash", tmp_path / tool))
