@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from kpac_rewrite.errors import KpacError
@@ -9,6 +10,7 @@ from kpac_rewrite.vm.host import shipped
 
 # The oldest and newest release that each series' hooks have been applied to, with no fuzz.
 SERIES = {
+    "7.3": "7.3.11",
     "7.2": "7.2.12",
     "6.18": "6.18 to 6.18.35",
     "6.12": "6.12 to 6.12.122",
@@ -17,6 +19,9 @@ SERIES = {
 }
 LINUX_VERSIONS = tuple(SERIES)
 DEFAULT_LINUX = "6.12"
+
+_FILE = re.compile(r"^--- a/(\S+)\n\+\+\+ b/\S+\n", re.MULTILINE)
+_HUNK = re.compile(r"^(@@ .* @@) \[(.+)\]\n((?:[-+ ].*\n)+)", re.MULTILINE)
 
 # The first line is git's mark of a patch. Yocto asks for Upstream-Status, Buildroot for Upstream.
 _MAIL = """\
@@ -58,7 +63,22 @@ def hooks(linux: str) -> bytes:
     """The changes to existing files."""
     if linux not in LINUX_VERSIONS:
         raise KpacError(f"there is no patch for Linux {linux}", f"use Linux {series_in_words()}")
-    return (kernel_dir() / "hooks" / f"linux-{linux}.patch").read_bytes()
+    diff = ""
+    parts = _FILE.split((kernel_dir() / "hooks.patch").read_text())
+    for name, text in zip(parts[1::2], parts[2::2], strict=True):
+        hunks = (f"{at}\n{body}" for at, series, body in _HUNK.findall(text) if _is(linux, series))
+        if chosen := "".join(hunks):
+            diff += f"diff --git a/{name} b/{name}\n--- a/{name}\n+++ b/{name}\n{chosen}"
+    return diff.encode()
+
+
+def _is(linux: str, series: str) -> bool:
+    """Whether it is among "all", "<6.12", ">=6.12" or "6.6,6.12"."""
+    if series.startswith("<"):
+        return not _is(linux, series.replace("<", ">="))
+    if series.startswith(">="):
+        return LINUX_VERSIONS.index(linux) <= LINUX_VERSIONS.index(series.removeprefix(">="))
+    return series == "all" or linux in series.split(",")
 
 
 def full_patch(linux: str = DEFAULT_LINUX) -> bytes:

@@ -20,7 +20,7 @@ from kpac_rewrite.vm import hunks
 from kpac_rewrite.vm.host import cache_dir, digest, make_once, require_tools
 
 _NAME_A_TREE = "name a Linux source tree or its tar archive"
-_IN_DEBIAN = {"7.2": "trixie-backports", "6.12": "trixie or bookworm", "6.1": "bookworm"}
+_IN_DEBIAN = {"7.3": "trixie-backports", "6.12": "trixie or bookworm", "6.1": "bookworm"}
 
 
 @dataclass(frozen=True)

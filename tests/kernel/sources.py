@@ -10,7 +10,7 @@ from kpac_rewrite.vm.host import cache_dir, make_once
 from tests.support import debian
 from tests.support.tools import run_tool
 
-SUITES = {"7.2": "trixie-backports", "6.12": "trixie", "6.1": "bookworm"}
+SUITES = {"7.3": "trixie-backports", "6.12": "trixie", "6.1": "bookworm"}
 
 
 def linux_archive(linux):

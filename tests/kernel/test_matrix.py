@@ -3,8 +3,10 @@
 One build serves several purposes where they do not interfere, as each takes minutes.
 """
 
+import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +42,8 @@ class Board:
     """Cases that may not be skipped."""
     logged: str = "siphash matches"
     """Shows that the kernel booted as the kind that was meant."""
+    source: Path | None = None
+    """In place of Debian's."""
 
     def build(self, directory):
         configs = ["lean", *self.configs] if self.configs else []
@@ -49,19 +53,19 @@ class Board:
             configs[-1].write_text(
                 f"# CONFIG_KPAC_SIPHASH is not set\nCONFIG_KPAC_{self.backend.upper()}=y\n"
             )
-        return build_kernel(configs=configs, source=linux_archive(self.linux))
+        return build_kernel(configs=configs, source=self.source or linux_archive(self.linux))
 
 
 BOARDS = {
     "4k48-kpti": Board(machine={"append": "kpti=1"}, logged="Kernel page table isolation"),
     "one-cpu": Board(machine={"smp": 1}, must_pass=(), logged="Total of 1 processors"),
-    "7.2-kpti": Board(
-        linux="7.2",
+    "7.3-kpti": Board(
+        linux="7.3",
         machine={"append": "kpti=1"},
         must_pass=(*MAILBOX_CASES, *POLLING_CASES),
         logged="Kernel page table isolation",
     ),
-    "7.2-pi4-debug": Board(("bare", "pi4", "lazy", "debug"), "7.2", **DEBUG),
+    "7.3-pi4-debug": Board(("bare", "pi4", "lazy", "debug"), "7.3", **DEBUG),
     "openwrt-6.1": Board(
         ("bare", "openwrt"), "6.1", logged="Privileged Access Never (PAN) using TTBR0"
     ),
@@ -71,6 +75,8 @@ BOARDS = {
     "pi5": Board(("bare", "pi5"), machine={"cpu": "cortex-a76"}),
     "64k": Board(("bare", "64k"), backend="siphash", machine={"cpu": "neoverse-n1"}),
 }
+for source in map(Path, filter(None, os.environ.get("KPAC_LINUX_SOURCES", "").split(":"))):
+    BOARDS[f"own-{source.name}"] = Board(("bare", "pi4", "debug"), source=source, **DEBUG)
 
 
 def boot_options(board, directory):

@@ -26,7 +26,7 @@ Image: $(O)/hooked.o $(O)/new.o $(O)/plain.o
 $(O)/%.o: %.c
 \t@echo "  CC      $(@F)"; ! grep error $< && cp $< $@
 """
-HOOKS = "--- a/hooked.c\n+++ b/hooked.c\n@@ -1 +1 @@\n-old\n+hook\n"
+HOOKS = "--- a/hooked.c\n+++ b/hooked.c\n@@ -1 +1 @@ [all]\n-old\n+hook\n"
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def kernel(tmp_path, monkeypatch):
     """Stands in for the repository's kernel/."""
     require(CROSS_GCC, "make", "flex", "bison", "bc")
     files = {
-        "hooks/linux-6.12.patch": HOOKS,
+        "hooks.patch": HOOKS,
         "src/new.c": "new\n",
         "configs/guest.config": "CONFIG_KPAC=y\n",
         "configs/unknown.config": "CONFIG_UNKNOWN=y\n",
@@ -81,7 +81,7 @@ def test_a_build_is_cached_and_leaves_the_source_alone(source, capsys):
     [
         ("kernel/src/new.c", "edit\n", "hook edit plain", ["new.o"]),
         ("linux/plain.c", "edit\n", "hook new edit", ["plain.o"]),
-        ("kernel/hooks/linux-6.12.patch", "", "old new plain", ["hooked.o"]),
+        ("kernel/hooks.patch", "", "old new plain", ["hooked.o"]),
     ],
 )
 def test_an_edit_rebuilds_only_what_it_touches(tmp_path, source, name, text, image, objects):

@@ -42,7 +42,7 @@ def package(source, config, output):
 def toy(tmp_path, monkeypatch):
     """Packages a tree that builds in no time, with the configuration that it is given."""
     files = {
-        "kernel/hooks/linux-6.12.patch": "+++ b/hooked.c\n@@ -1 +1 @@\n-old\n+hook\n",
+        "kernel/hooks.patch": "--- a/hooked.c\n+++ b/hooked.c\n@@ -1 +1 @@ [all]\n-old\n+hook\n",
         "linux/Makefile": MAKEFILE,
         "linux/hooked.c": "old\n",
     }
