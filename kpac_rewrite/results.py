@@ -332,6 +332,13 @@ class FileResult:
         return [*codes, "mostly_unsigned"] if self.counts and self.counts.mostly_unsigned else codes
 
 
+class Size(NamedTuple):
+    """Of the whole input and output, in bytes. A directory has that of its files."""
+
+    before: int
+    after: int
+
+
 @dataclass
 class Results:
     """The files of one run, read back in name order.
@@ -353,7 +360,9 @@ class Results:
     """The part of the protected functions that lies in files which are not hardened yet."""
     scopes: set[Scope] = field(default_factory=set)
     hardenings: set[Hardening] = field(default_factory=set)
-    """Those of the files that are hardened."""
+    """Those of the files that are hardened, or would be."""
+    size: Size | None = None
+    """None for a plan that was not rehearsed."""
     profile: dict[str, Any] | None = None
     """With --profile: where the added time goes and what was traded, as the JSON report has it."""
     _brief: bool = False
@@ -373,7 +382,8 @@ class Results:
                 self.planned_functions += result.counts.protected_functions
         if result.hardening:
             self.scopes.add(result.hardening.scope)
-            self.hardenings.update([result.hardening] * (result.status == Status.HARDENED))
+            if result.status in (Status.HARDENED, Status.PLANNED):
+                self.hardenings.add(result.hardening)
         if self._first is None:
             self._first = result
             self._index.append((result.name, -1))

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Harden Buildroot's root file system, and fail the build when protection drops. kpac.defconfig has
-# the settings that go with it.
+# Harden Buildroot's root file system, and fail the build when protection drops. external.mk has it
+# run.
 #
 # This hook runs after stripping and after owners, setuid bits and capabilities are set, on the
 # copy of the target directory that becomes the image. kpac-rewrite keeps all of those.
@@ -19,7 +19,7 @@ policy=$(dirname "$0")/kpac-policy.toml
 
 if grep -qx BR2_LINUX_KERNEL=y "$BR2_CONFIG" && ! grep -qsx CONFIG_KPAC=y "$BUILD_DIR"/linux-*/.config
 then
-	echo "$0: the kernel was built without CONFIG_KPAC; see kpac.defconfig" >&2
+	echo "$0: the kernel was built without CONFIG_KPAC; see external.mk" >&2
 	exit 1
 fi
 

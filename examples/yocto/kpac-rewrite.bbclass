@@ -1,12 +1,10 @@
 # Harden an image's root file system, and fail do_rootfs when protection drops.
 #
-# Copy this into a layer's classes/ directory, and add to the distribution's or local configuration:
+# Copy this and kpac-kernel.bbclass into a layer's classes/ directory, and add to the distribution's
+# or local configuration:
 #   IMAGE_CLASSES += "kpac-rewrite"
+#   KERNEL_CLASSES:append = " kpac-kernel"
 #   KPAC_REWRITE = "/opt/kpac-rewrite/bin/kpac-rewrite"
-#   REQUIRED_VERSION_linux-yocto = "6.12%"
-#   TARGET_CC_ARCH:append:aarch64 = " -mbranch-protection=pac-ret"
-# Leave the last line out if the tune already passes a -mbranch-protection that signs. The
-# .bbappend beside this file patches that kernel.
 #
 # The packages themselves stay as they are. Their post-install steps run target programs under
 # qemu-user, where a hardened program exits 126, so hardening has to wait until those are done.

@@ -22,7 +22,7 @@ from .shared import (
     rewrite_options,
     rule_options,
 )
-from .targets import Target, target_options
+from .targets import Packing, Target, packing_options, target_options
 
 if TYPE_CHECKING:
     from ..results import Results
@@ -48,6 +48,7 @@ class _ReportPath(click.Path):
 
 @click.command("harden", cls=_Command, options_metavar="(-o OUT | --in-place) [OPTIONS]")
 @target_options
+@packing_options
 @policy_option
 @rewrite_options
 @rule_options
@@ -70,6 +71,7 @@ class _ReportPath(click.Path):
 @click.option("-q", "--quiet", is_flag=True, help="Print no summary and no warnings.")
 def command(
     target: Target,
+    packing: Packing,
     options: Options,
     rules: Rules,
     reports: tuple[str, ...],
@@ -94,7 +96,7 @@ def command(
         target.say(summary(results, target.output))
         session.warn(results)
 
-    settings = target.fill(
+    settings = packing.fill(
         Settings(*by_path(options, rules), task=Task.REHARDEN if reharden else Task.HARDEN)
     )
     session.run(

@@ -35,18 +35,25 @@ def command() -> None:
     type=click.Path(exists=True, path_type=Path),
     help="Print no patch, but say whether it fits this tree or tar archive. Exit 1 if not.",
 )
-def patch(linux: str | None, source: Path | None) -> None:
+@click.option(
+    "--apply",
+    "target",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Print no patch, but patch this tree if it fits, whatever its series. Exit 1 if not.",
+)
+def patch(linux: str | None, source: Path | None, target: Path | None) -> None:
     """Write the patch to standard output, as a commit for git am or patch.
 
     \b
     Examples:
       kpac-rewrite kernel patch --check linux
+      kpac-rewrite kernel patch --apply linux
       kpac-rewrite kernel patch --linux 6.18 | git -C linux am
     """
-    if source:
-        if linux:
-            raise click.UsageError("--check reads the version from the tree; leave out --linux")
-        verdict = fit.check(source)
+    if len([each for each in (linux, source, target) if each]) > 1:
+        raise click.UsageError("give one of --linux, --check and --apply; a tree tells its version")
+    if tree := source or target:
+        verdict = fit.apply(tree) if target else fit.check(tree)
         click.echo(verdict.text)
         sys.exit(0 if verdict.fits else 1)
     sys.stdout.buffer.write(full_patch(linux or DEFAULT_LINUX))

@@ -21,6 +21,7 @@ from .shared import (
     rewrite_options,
     rule_options,
 )
+from .targets import Packing, packing_options
 
 
 @click.command("report")
@@ -42,6 +43,7 @@ from .shared import (
 @budget_options
 @rewrite_options
 @rule_options
+@packing_options
 @resource_options
 def command(
     path: str,
@@ -52,6 +54,7 @@ def command(
     budget: Budget,
     options: Options,
     rules: Rules,
+    packing: Packing,
     resources: Resources,
 ) -> None:
     """Tell what is protected, or would be.
@@ -60,10 +63,11 @@ def command(
     hardened input it tells what was done. Nothing is written but the report.
     """
     address_space(NUMPY_MIB)
-    from ..containers.jobs import Detail, Settings
+    from ..containers.jobs import Detail, Rehearsal, Settings
     from . import session
 
     detail = Detail.SITES if functions else Detail.COUNTS
-    settings = Settings(*by_path(options, rules), write=False, detail=detail)
+    rehearsal = Rehearsal.WHERE_TIGHT if gates.max_size is None else Rehearsal.HERE
+    settings = Settings(*by_path(options, rules), write=False, detail=detail, rehearsal=rehearsal)
     reports = [(output, name or format_of(output) or "text")]
-    session.run(path, None, settings, resources, gates, reports, budget=budget)
+    session.run(path, None, packing.fill(settings), resources, gates, reports, budget=budget)

@@ -21,7 +21,7 @@ from .shared import (
     resource_options,
     rule_options,
 )
-from .targets import Target, target_options
+from .targets import Packing, Target, packing_options, target_options
 
 if TYPE_CHECKING:
     from ..results import Results
@@ -29,11 +29,14 @@ if TYPE_CHECKING:
 
 @click.command("restore", options_metavar="(-o OUT | --in-place) [OPTIONS]")
 @target_options
+@packing_options
 @policy_option
 @rule_options
 @resource_options
 @click.option("-q", "--quiet", is_flag=True, help="Print no summary and no warnings.")
-def command(target: Target, rules: Rules, resources: Resources, quiet: bool) -> None:
+def command(
+    target: Target, packing: Packing, rules: Rules, resources: Resources, quiet: bool
+) -> None:
     """Undo the hardening of IN.
 
     IN is an ELF file, a directory, a package, an archive or an image. A file comes back bit for
@@ -52,8 +55,8 @@ def command(target: Target, rules: Rules, resources: Resources, quiet: bool) -> 
 
     # What --include has hardened there must come back too, and nothing else changes.
     rules = replace(rules, ignore=rules.ignore | {Rule.BOOT, Rule.FIRMWARE})
-    settings = target.fill(Settings(rules=rules, task=Task.RESTORE))
-    gates = Gates(None, None, None)
+    settings = packing.fill(Settings(rules=rules, task=Task.RESTORE))
+    gates = Gates()
     session.run(
         target.source, target.output, settings, resources, gates, (), None if quiet else tell
     )

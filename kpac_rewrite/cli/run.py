@@ -41,6 +41,12 @@ _PROMISED_COUNTERS = ("auth_failures", "rcsc_ops", "svc_ops")
     help="Boot this tree, initramfs or disk image with its own init; never changed. CMD is then "
     "optional, and runs once the system is up.",
 )
+@click.option(
+    "--may-fail",
+    multiple=True,
+    metavar="GLOB",
+    help="With --boot: a program or start-up script whose failure does not count. May be repeated.",
+)
 @share_option
 @environment_option
 @machine_options
@@ -52,6 +58,7 @@ _PROMISED_COUNTERS = ("auth_failures", "rcsc_ops", "svc_ops")
 def command(
     root: Path | None,
     boot: Path | None,
+    may_fail: tuple[str, ...],
     shares: tuple[Path, ...],
     environment: dict[str, str],
     machine: Machine,
@@ -65,7 +72,7 @@ def command(
 
     The guest shares the current directory and the standard streams. The exit status is the
     command's: 128 + N for signal N, 124 on timeout, 125 for a lost VM or a kernel warning. With
-    --boot it is 1 in place of 0 if any check or systemd unit has failed.
+    --boot it is 1 in place of 0 if any check or service has failed.
 
     \b
     Examples:
@@ -85,7 +92,7 @@ def command(
     named = {"kernel's log": kernel_log, "console's log": console, "counters' file": stats}
     paths = [path and plan.writes(role, path) for role, path in named.items()]
 
-    job = guest.Job(arguments, root, Path(), shares, environment, timeout, boot)
+    job = guest.Job(arguments, root, Path(), shares, environment, timeout, boot, may_fail=may_fail)
     outcome = guest.run(job, machine, Streams(), forward_signals=True)
 
     counters = None

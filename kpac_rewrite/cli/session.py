@@ -206,7 +206,7 @@ def _plan(
 
 
 def _judge(gates: Gates) -> Callable[[Results], list[Failure]]:
-    if gates == Gates(None, None, None):
+    if gates == Gates():
         return lambda _: []
     from ..reports import baseline, gate
 
@@ -217,8 +217,11 @@ def _judge(gates: Gates) -> Callable[[Results], list[Failure]]:
         if gates.fail_under_functions is not None:
             failures += gate.fail_under_functions(results, gates.fail_under_functions)
         failures += gate.regressions(results, before) if before else []
+        failures += [] if gates.max_size is None else gate.max_size(results, gates.max_size)
         # The first release passed over containers in silence, so its report cannot tell a new one.
-        if before and before.is_from_first_release and gates.first == "baseline":
+        if not gates.first or (
+            before and before.is_from_first_release and gates.first == "baseline"
+        ):
             return failures
         return gate.unopened(results, gates.first) + failures
 

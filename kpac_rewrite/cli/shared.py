@@ -31,16 +31,16 @@ PATH = click.Path(readable=False)
 
 @dataclass(frozen=True)
 class Gates:
-    fail_under: Decimal | None
-    fail_under_functions: Decimal | None
-    baseline: str | None
+    fail_under: Decimal | None = None
+    fail_under_functions: Decimal | None = None
+    baseline: str | None = None
+    max_size: int | None = None
 
     @property
-    def first(self) -> str:
-        """The name of the first gate that is set."""
-        if self.fail_under is not None:
-            return "fail-under"
-        return "baseline" if self.fail_under_functions is None else "fail-under-functions"
+    def first(self) -> str | None:
+        """The name of the first gate on protection that is set."""
+        names = (name for name, value in asdict(self).items() if value is not None)
+        return next((name.replace("_", "-") for name in names if name != "max_size"), None)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def percentage(value: str, most: int = 100) -> Decimal:
     return Decimal(match[1])
 
 
-def _size(value: str) -> int:
+def size(value: str) -> int:
     match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?([KMGT]?)(I?B)?", value.upper())
     if not match:
         raise click.BadParameter(f"{value!r} is not a size, such as 500M or 8G")
@@ -187,7 +187,7 @@ rewrite_options = bundle(
         default=Options.mode.value,
         show_default=True,
         help="How a request reaches the kernel: by a trap, through a service core, from a "
-        "per-thread cache that seldom traps, or through an FPGA's accelerator.",
+        "table of signatures that seldom traps, or through an FPGA's accelerator.",
     ),
     race_free=click.option(
         "--race-free",
@@ -278,6 +278,9 @@ gate_options = bundle(
         metavar="REPORT.json",
         help="Exit 1 if any file is less protected than in this earlier report.",
     ),
+    max_size=click.option(
+        "--max-size", type=size, metavar="SIZE", help="Exit 1 if the result is larger than SIZE."
+    ),
 )
 
 resource_options = bundle(
@@ -295,7 +298,7 @@ resource_options = bundle(
     ),
     max_expanded=click.option(
         "--max-expanded",
-        type=_size,
+        type=size,
         metavar="SIZE",
         help="Refuse a container that expands past SIZE.  "
         "[default: 1G or 100 times its size, whichever is more]",

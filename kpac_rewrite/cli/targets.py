@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 import click
 
 from ..outputs import STDOUT
-from .shared import PATH, bundle
+from .shared import PATH, bundle, size
 
 if TYPE_CHECKING:
     from ..containers.jobs import Settings
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How containers are written."""
+
+    compress_level: int | None
+    grow: int | None
+
+    def fill(self, settings: Settings) -> Settings:
+        return replace(settings, epoch=_source_date_epoch(), **asdict(self))
+
+
+@dataclass(frozen=True)
 class Target:
     source: str
     output: str
-    compress_level: int | None
-    epoch: int | None
-
-    def fill(self, settings: Settings) -> Settings:
-        return replace(settings, epoch=self.epoch, compress_level=self.compress_level)
 
     def say(self, text: str) -> None:
         """On standard output, unless the result goes there."""
@@ -34,8 +40,8 @@ class Target:
         click.echo(text.encode(), err=aside)  # As bytes: any locale will do.
 
 
-def _target(source: str, output: str | None, in_place: bool, compress_level: int | None) -> Target:
-    return Target(source, _output(source, output, in_place), compress_level, _source_date_epoch())
+def _target(source: str, output: str | None, in_place: bool) -> Target:
+    return Target(source, _output(source, output, in_place))
 
 
 def _output(source: str, output: str | None, in_place: bool) -> str:
@@ -65,6 +71,18 @@ target_options = bundle(
     source=click.argument("source", metavar="IN", type=PATH),
     output=click.option("-o", "--output", type=PATH, metavar="OUT", help="Write the result here."),
     in_place=click.option("--in-place", is_flag=True, help="Replace IN, or the files in it."),
+)
+
+packing_options = bundle(
+    "packing",
+    Packing,
+    grow=click.option(
+        "--grow",
+        type=size,
+        metavar="SIZE",
+        help="Make each file system that changes large enough to keep SIZE free, and its partition "
+        "or slot with it.",
+    ),
     compress_level=click.option(
         "--compress-level",
         type=click.IntRange(1, 19),

@@ -10,14 +10,15 @@ from functools import partial
 
 from .. import outputs
 from ..errors import ClashError, KpacError
+from ..names import printable
 from ..outputs.metadata import NEEDS_ROOT, Metadata
-from ..results import Results
+from ..results import Results, Size, Status
 from . import globs, kinds, single
 from .builtin import HEADER_SIZE, NO_CODE, Candidate, Rule, consequences
 from .files import io_error, naming, open_quietly
-from .jobs import Job, Settings, harden_elf, left_alone
+from .jobs import Job, Rehearsal, Settings, harden_elf, left_alone
 from .runner import Runner
-from .views import FileSink, OpenFile, Sink, Spool, View, copy
+from .views import FileSink, Measure, NamedFile, OpenFile, Sink, Spool, View, copy
 
 Write = Callable[[Sink], object]
 
@@ -56,17 +57,27 @@ def process(
                     file, source, target, settings, runner, results, matched, stack
                 )
             if target is None:
+                if not results.size and not (results.is_plan or results.statuses[Status.FAILED]):
+                    results.size = Size(file.contents.size, file.contents.size)
+                elif write and results.kind == kinds.ELF:
+                    _measured(write, file, results)(Measure())
                 return matched
+            results.size = Size(file.contents.size, file.contents.size)
             in_place = outputs.is_in_place(path, target)
             if write:
                 # What lies beside the input still describes that, unless it is replaced.
                 due = consequences(file if in_place else replace(file, exists=lambda _: False))
-                _store(path, target, plain or write, metadata, settings, results, is_changed=True)
-                results.warnings += due
+                write = _measured(plain or write, file, results)
+                _store(path, target, write, metadata, settings, results, is_changed=True)
+                void = (
+                    () if results.kind == kinds.ELF else _map(file, path, target, settings, results)
+                )
+                results.warnings += (text for text in due if text not in void)
             elif in_place:
                 outputs.clear_leftover(path)
             else:
-                _store(path, target, plain or _copying(file.contents), metadata, settings, results)
+                write = _measured(plain or _copying(file.contents), file, results)
+                _store(path, target, write, metadata, settings, results)
     except Exception as error:
         if isinstance(error, KpacError) and error.path == path:
             error.path = None
@@ -76,6 +87,42 @@ def process(
 
 def _copying(contents: View) -> Write:
     return lambda sink: copy(contents, sink)
+
+
+def _measured(write: Write, file: Candidate, results: Results) -> Write:
+    def measure(sink: Sink) -> None:
+        write(counted := Measure(sink))
+        results.size = Size(file.contents.size, counted.size)
+
+    return measure
+
+
+def _map(
+    file: Candidate, path: str, target: str, settings: Settings, results: Results
+) -> list[str]:
+    """Give the output a block map if the input has one. Return the warnings that are not due."""
+    from . import bmap
+
+    def beside(name: str) -> View | None:
+        other = os.path.realpath(os.path.join(os.path.dirname(path), name))
+        return NamedFile(other, os.path.getsize(other)) if os.path.isfile(other) else None
+
+    if outputs.is_special(target):
+        return []
+    void, in_place = [], outputs.is_in_place(path, target)
+    new = NamedFile(os.path.realpath(target), os.path.getsize(target))
+    versions = file.names[0], file.contents, new
+    for name, text, warning in bmap.renewed_beside(*versions, beside, settings.max_expanded):
+        old = os.path.realpath(os.path.join(os.path.dirname(path), name))
+        renewed = old if in_place else bmap.name_for(target)
+        if in_place or not outputs.is_in_place(old, renewed):
+            _store(old, renewed, _copying(text), Metadata.read(old), settings, results, True)
+            void.append(warning)
+        else:
+            results.warnings.append(
+                f"{printable(name)} is the input's, and does not fit the output"
+            )
+    return void
 
 
 def _harden_elf(
@@ -108,9 +155,10 @@ def _harden_container(
 ) -> tuple[Write | None, Write | None]:
     """What writes it if it has changed, and what writes it expanded if the target wants that."""
     from .budget import Budget
+    from .container import Member
     from .nested import Level, harden_members
     from .packing import expands
-    from .registry import open_container
+    from .registry import open_container, unwrapped
     from .survey import judge_input
 
     names = tuple(file.names)
@@ -124,12 +172,19 @@ def _harden_container(
     budget = Budget(file.contents.size, settings.max_expanded)
     container = open_container(verdict.format, file.contents, budget, stack)
     results.kind = container.kind
-    level = Level(settings, runner, budget, results, matched, depth=1)
+    level = Level(settings, runner, budget, results, matched, depth=1).for_members_of(container)
     changed = harden_members(container, names, verdict, level, level, stack)
     is_late = settings.epoch is not None and container.has_time_after(settings.epoch)
     plain = None
     if is_expanded:
-        plain = _copying(container.members[0].new or container.members[0].contents)
+        inside = container.members[0].new or container.members[0].contents
+        plain = _copying(
+            unwrapped(inside, Budget(file.contents.size, settings.max_expanded), stack)
+        )
+    if target is None and changed and level.settings.rehearsal is Rehearsal.HERE:
+        fits = level.write(container, measure := Measure(), Member(names, file.contents), level)
+        if fits and not results.statuses[Status.FAILED]:
+            results.size = Size(file.contents.size, measure.size)
     if changed or (is_late and not verdict.held):
         return lambda sink: container.write(sink, level.writing()), plain
     return None, plain

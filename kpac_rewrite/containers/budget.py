@@ -35,6 +35,10 @@ class Budget:
                 "if you trust it, raise the limit with --max-expanded",
             )
 
+    def check_blank(self, size: int) -> None:
+        """For what may be nearly all zeros."""
+        self.check(size // _BLANK_RATIO)
+
     def spend(self, size: int) -> None:
         self.check(size)
         self._left -= size
@@ -47,20 +51,21 @@ class Budget:
         """Append what may be a disk image, with holes for its blank space."""
         for chunk in image:
             if is_zero(chunk):
-                self._skip(len(chunk), spool)
+                self.skip(len(chunk), spool)
             else:
                 self.spend(len(chunk))
                 spool.write(chunk)
 
     def unpack_view(self, image: View, spool: Spool) -> None:
         """The same, into an empty spool, without reading the holes that it has."""
-        self.check(image.size // _BLANK_RATIO)
+        self.check_blank(image.size)
         for start, end in image.stored(0, image.size):
-            self._skip(start - spool.size, spool)
+            self.skip(start - spool.size, spool)
             self.unpack(chunks(image, start, end), spool)
-        self._skip(image.size - spool.size, spool)
+        self.skip(image.size - spool.size, spool)
 
-    def _skip(self, size: int, spool: Spool) -> None:
+    def skip(self, size: int, spool: Spool) -> None:
+        """Append blank space."""
         self.spend(size // _BLANK_RATIO)
         spool.skip(size)
 
@@ -69,25 +74,30 @@ class Expansion:
     """Compressed data, expanded only as far as it has been read.
 
     A header that declares a huge member makes the reader skip far ahead. That is refused at once,
-    before any of the member is expanded.
+    before any of the member is expanded. With `has_holes`, the zeros were holes in the files of an
+    image, and count as its blank space does.
     """
 
-    def __init__(self, chunks: Generator[bytes, None, int], budget: Budget) -> None:
+    def __init__(
+        self, chunks: Generator[bytes, None, int], budget: Budget, has_holes: bool = False
+    ) -> None:
         self._chunks, self._budget, self._spool = chunks, budget, Spool()
+        self._ratio = _BLANK_RATIO if has_holes else 1
         self.packed_end: int | None = None
         """Where the compressed data ended, once it has."""
 
     def read(self, offset: int, size: int) -> bytes:
         if self.packed_end is None:
-            self._budget.check(offset - self._spool.size)
+            self._budget.check((offset - self._spool.size) // self._ratio)
         while self.packed_end is None and self._spool.size < offset + size:
             try:
                 chunk = next(self._chunks)
             except StopIteration as stop:
                 self.packed_end = stop.value
             else:
-                self._budget.spend(len(chunk))
-                self._spool.skip(len(chunk)) if is_zero(chunk) else self._spool.write(chunk)
+                is_blank = is_zero(chunk)
+                self._budget.spend(len(chunk) // self._ratio if is_blank else len(chunk))
+                self._spool.skip(len(chunk)) if is_blank else self._spool.write(chunk)
         return self._spool.read(offset, size)
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ _TAIL_SIZE = 16384
 """Enough to hold the section names, which linkers put just before the final section headers."""
 
 _EM_AARCH64, _ET_EXEC, _ET_DYN, _SHT_NOBITS, _SHF_EXECINSTR = 183, 2, 3, 8, 4
+_PT_INTERP = b"\3\0\0\0"
 _OTHER_TYPES = {1: "a relocatable object file", 4: "a core dump"}
 _VERITY = (".verity", ".roothash")
 _SIGNATURES = (".sig", ".sign", ".asc", ".p7s", *_VERITY)
@@ -107,6 +108,8 @@ class Candidate:
     xattrs: Callable[[], Collection[str]]
     exists: Callable[[str], bool]
     """Whether another name is in the same tree."""
+    is_for_booting: bool = False
+    """It lies in a file system that a boot loader reads."""
 
 
 def is_candidate(name: str, head: bytes) -> bool:
@@ -121,9 +124,10 @@ def by_contents(file: Candidate) -> tuple[list[LeftAlone], LeftAlone | None]:
     return [*found, *_by_tail(tail)], _without_code(file, tail)
 
 
-def of_container(file: Candidate) -> list[LeftAlone]:
+def of_container(file: Candidate, may_hold_a_system: bool) -> list[LeftAlone]:
     """Why a container need not be opened."""
     found = [why for name in file.names for why in _by_place(name, file.exists)]
+    found = [why for why in found if why.rule != Rule.BOOT or not may_hold_a_system]
     if any(_is_source(name, file.exists) for name in file.names):
         found.append(LeftAlone(Rule.SOURCE, "part of a source package"))
     return found
@@ -146,7 +150,7 @@ def consequences(file: Candidate) -> tuple[str, ...]:
     ]
     for name in file.names:
         said += (
-            f"{printable(other)} no longer matches {printable(name)}; make it anew"
+            stale(other, name)
             for other in filter(file.exists, _beside(name, _SIGNATURES + _CHECKSUMS))
         )
         lists = (posixpath.join(posixpath.dirname(name), each) for each in _CHECKSUM_LISTS)
@@ -155,6 +159,20 @@ def consequences(file: Candidate) -> tuple[str, ...]:
             for other in filter(file.exists, lists)
         )
     return tuple(said)
+
+
+def stale(other: str, name: str) -> str:
+    return f"{printable(other)} no longer matches {printable(name)}; make it anew"
+
+
+def uncompressed_name(name: str) -> str:
+    return _COMPRESSED.sub("", name)
+
+
+def block_maps(name: str) -> list[str]:
+    """Where bmaptool looks for an image's: beside it, with ever fewer of its suffixes."""
+    plain = uncompressed_name(name)
+    return [f"{each}.bmap" for each in dict.fromkeys((name, plain, plain.removesuffix(".img")))]
 
 
 def _signed_attributes(file: Candidate) -> list[str]:
@@ -170,8 +188,10 @@ def _beside(name: str, suffixes: Sequence[str]) -> Iterator[str]:
     for suffix in suffixes:
         # systemd's companions of image.raw are image.verity and image.roothash.
         yield (name.removesuffix(".raw") if suffix in _VERITY else name) + suffix
-        if suffix == ".bmap" and _COMPRESSED.search(name):  # It is of the image in there.
-            yield _COMPRESSED.sub(suffix, name)
+        if suffix == ".bmap":
+            yield from block_maps(name)[1:]
+        elif suffix == ".sig" and posixpath.basename(name) == "boot.img":  # A Raspberry Pi's.
+            yield name.removesuffix(".img") + suffix
 
 
 def _signatures(file: Candidate) -> Iterator[LeftAlone]:
@@ -245,10 +265,18 @@ def by_name(file: Candidate) -> Iterator[LeftAlone]:
     # The top half of the address space is the kernel's, so that entry point gives vmlinux away.
     if file.head[30:32] == b"\xff\xff" or any(_is_kernel(name, file.head) for name in file.names):
         yield LeftAlone(Rule.KERNEL, "a kernel image or module")
+    if file.is_for_booting and not _needs_loader(file):
+        yield LeftAlone(Rule.BOOT, "a static program on FAT, where code runs without the kernel")
     for name in file.names:
         yield from _by_place(name, file.exists)
         yield from _by_checksum(name, file.exists)
     yield from _signatures(file)
+
+
+def _needs_loader(file: Candidate) -> bool:
+    e_phoff, e_phnum = struct.unpack_from("<Q16xH", file.head.ljust(HEADER_SIZE), 32)
+    types = (file.head[at : at + 4] for at in range(e_phoff, len(file.head), 56)[:e_phnum])
+    return _PT_INTERP in types or bool(re.search(r"\.so(\.|$)", file.names[0]))
 
 
 def _by_exports(contents: View) -> Iterator[LeftAlone]:

@@ -88,6 +88,10 @@ class Writing:
     progress: Callable[[str, int, int], None]
     """As the runner's."""
     warn: Callable[[str], None]
+    grow: int | None = None
+    """With --grow: the bytes that a file system must have free. It, or a slot, may then grow."""
+    is_partition: bool = False
+    """The container around this one knows how much room there is, and judges whether it fits."""
 
 
 class Names:
@@ -118,8 +122,13 @@ class Listing:
     is_wrapper: ClassVar[bool] = False
     """It has one member, whose name need not appear in reports."""
 
+    is_for_booting: ClassVar[bool] = False
+    """A boot loader reads it, so a program there may be one that runs without the kernel."""
+
     members: list[Member]
     """The regular files that are not empty, or the parts."""
+    is_tight: bool = False
+    """The hardened files may not fit, and only writing it tells."""
     names: Names = Names(())
     """Of members of any type."""
     package: str = ""
@@ -182,7 +191,3 @@ def read_small(view: View, name: str, limit: int = 256 << 20) -> bytes:
     if view.size > limit:
         raise MalformedError(f"its {printable(name)} is larger than {limit >> 20} MiB")
     return view.read_all()
-
-
-def too_full(what: str, lacks: int, remedy: str) -> KpacError:
-    return KpacError(f"{what} lacks {lacks:,} bytes for the hardened files", remedy)

@@ -40,6 +40,15 @@ class Task(Enum):
     """Both: restore it if it is hardened, and harden that."""
 
 
+class Rehearsal(Enum):
+    """Where new contents are made although nothing is written, to learn their size."""
+
+    NOWHERE = auto()
+    WHERE_TIGHT = auto()
+    """In the containers that they may not fit."""
+    HERE = auto()
+
+
 @dataclass(frozen=True)
 class Settings:
     """What is the same for every file of a run."""
@@ -54,6 +63,13 @@ class Settings:
     compress_level: int | None = None
     max_expanded: int | None = None
     task: Task = Task.HARDEN
+    grow: int | None = None
+    """The bytes to leave free in a file system, which may then grow."""
+    rehearsal: Rehearsal = Rehearsal.NOWHERE
+
+    @property
+    def makes_contents(self) -> bool:
+        return self.write or self.rehearsal is Rehearsal.HERE
 
 
 @dataclass(frozen=True)
@@ -135,18 +151,19 @@ def harden_elf(job: Job) -> Outcome:
     original, how = (data, "") if settings.task is Task.HARDEN else restore(data, path=path)
     if settings.task is Task.RESTORE:
         new, result = original, FileResult(job.names[0], Status.UNCHANGED, restored=how)
-        return Outcome([result], None if new is data or not settings.write else new)
+        return Outcome([result], None if new is data or not settings.makes_contents else new)
     options, rules = settings.rules.options_for(job.names, settings.options)
     detail, reasons = settings.detail > Detail.COUNTS, tuple(r.reason for r in rules if r.reason)
     result_of = partial(_result, job, reasons)
-    if original is data and not settings.write:
+    if original is data and not settings.makes_contents:
         return Outcome([result_of(inspect(data, options, path=path, detail=detail))])
     new, coverage = harden(original, options, path=path, detail=detail)
     if original is data:
         return Outcome([result_of(coverage)], None if new is data else new)
     if memoryview(new) == memoryview(data):
         return Outcome([result_of(replace(coverage, already_hardened=True))])
-    return Outcome([replace(result_of(coverage), restored=how)], new if settings.write else None)
+    result = replace(result_of(coverage), restored=how)
+    return Outcome([result], new if settings.makes_contents else None)
 
 
 def _result(job: Job, reasons: tuple[str, ...], coverage: Coverage) -> FileResult:

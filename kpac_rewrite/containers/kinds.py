@@ -43,7 +43,7 @@ def format_of(view: View, path: str) -> type[Format]:
     from . import registry  # One ELF file does not wait for the formats to load.
 
     probe = registry.probe(view)
-    found = registry.recognise(probe)
+    found = registry.recognise(probe) or registry.closed.without_magic(path, view, True)
     if isinstance(found, registry.Closed):
         raise UnsupportedError(found.what, found.remedy, path)
     if found is not None:

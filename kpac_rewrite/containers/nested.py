@@ -16,15 +16,17 @@ from ..errors import KpacError
 from ..names import printable
 from ..options import Scope
 from ..results import FileResult, Results, Status
-from . import dpkg
+from . import bmap
 from .budget import Budget
-from .container import Listing, Member, Writing
+from .container import Container, Listing, Member, Role, Writing
+from .databases import matching
 from .files import explain, open_quietly
-from .jobs import Job, Outcome, Settings, failed, harden_elf, left_alone
+from .jobs import Job, Outcome, Rehearsal, Settings, failed, harden_elf, left_alone
 from .registry import MAX_DEPTH, open_container
+from .room import NoRoomError
 from .runner import Runner
 from .survey import Verdict, excuse, for_opening, holding, rules_in, survey, too_deep
-from .views import Bytes, FileSink, OpenFile, Spool, View, copy
+from .views import Bytes, FileSink, OpenFile, Sink, Spool, View, copy
 
 _BY_BUILD_ID = re.compile(r"(?:.*/)?lib/debug/(\.build-id/[0-9a-f]{2}/[0-9a-f]{2,126}\.debug)")
 _BLOCK = 4096
@@ -57,10 +59,28 @@ class Level:
         self.results.add(replace(result, containers=self.containers, package=self.package))
 
     def warn(self, text: str) -> None:
+        """Of something that writing does."""
         where = printable("!".join(self.containers))
-        self.results.warnings.append(f"{where}: {text}" if where else text)
+        if self.settings.write:
+            self.results.warnings.append(f"{where}: {text}" if where else text)
 
-    def writing(self) -> Writing:
+    def for_members_of(self, container: Listing) -> Level:
+        if container.is_tight and self.settings.rehearsal is Rehearsal.WHERE_TIGHT:
+            return replace(self, settings=replace(self.settings, rehearsal=Rehearsal.HERE))
+        return self
+
+    def write(self, container: Container, sink: Sink, member: Member, outer: Level) -> bool:
+        """Return whether it fits. A rehearsal reports one that does not, and goes on."""
+        try:
+            container.write(sink, self.writing(is_partition=member.role is Role.PARTITION))
+        except NoRoomError as error:
+            if self.settings.write:
+                raise
+            outer.report(failed(member.names, error))
+            return False
+        return True
+
+    def writing(self, is_partition: bool = False) -> Writing:
         settings, runner = self.settings, self.runner
         return Writing(
             epoch=settings.epoch,
@@ -69,6 +89,8 @@ class Level:
             hardenings=frozenset(self.results.hardenings),
             progress=runner.progress,
             warn=self.warn,
+            grow=settings.grow,
+            is_partition=is_partition,
         )
 
 
@@ -94,7 +116,8 @@ def harden_members(
         return _harden_found(container, found, inner, stack)
     # One that was hardened and then signed, or has no sites, is reported like any other.
     with closing(Results("", "")) as results:
-        look = replace(inner, settings=replace(inner.settings, write=False), results=results)
+        settings = replace(inner.settings, write=False, rehearsal=Rehearsal.NOWHERE)
+        look = replace(inner, settings=settings, results=results)
         try:
             _harden_found(container, found, replace(look, is_held=True), stack)
         except _NeedsChangeError:
@@ -124,16 +147,31 @@ def _harden_found(
                 if member.new is not None:
                     container.check(member)
     changed = [(member, each) for member, each in found if member.new is not None]
-    for text in dict.fromkeys(text for _, each in changed for text in each.consequences):
+    due = dict.fromkeys(text for _, each in changed for text in each.consequences)
+    for text in _renew_block_maps(container, [m for m, each in changed if each.format], inner):
+        due.pop(text, None)
+    for text in (*due, *(matching.renew_in(container) if changed else ())):
         inner.warn(text)
     if changed and (signature := container.broken_by(member for member, _ in changed)):
         inner.warn(f"removed {signature}, which no longer matched; make it anew")
     if changed:
-        dpkg.renew_in(container)
         # A package manager goes by versions, and RPM holds each time in its header too.
         for member in () if container.package else container.members:
             member.needs_new_time = bool(member.new and member.new.size == member.contents.size)
     return bool(changed)
+
+
+def _renew_block_maps(container: Listing, images: list[Member], level: Level) -> Iterator[str]:
+    """Yield the warnings that are no longer due."""
+    maps = {n: m for m in container.members if images for n in m.names if ".bmap" in n}
+    contents = {name: member.contents for name, member in maps.items()}
+    for image in images if maps else ():
+        assert image.new is not None
+        versions = image.names[0], image.contents, image.new
+        for name, text, void in bmap.renewed_beside(*versions, contents.get, level.budget.limit):
+            container.check(maps[name])
+            maps[name].new = text
+            yield void
 
 
 def harden_nested(
@@ -174,13 +212,14 @@ def _harden_nested(
             containers=level.containers if wrapped else (*level.containers, member.names[0]),
             package=container.package or level.package,
             depth=level.depth + 1,
-        )
-        if not harden_members(container, member.names, verdict, level, inner, stack):
+        ).for_members_of(container)
+        is_changed = harden_members(container, member.names, verdict, level, inner, stack)
+        if not is_changed or not inner.settings.makes_contents:
             return None
         spool.skip(-spool.size % _BLOCK)  # Holes survive only as whole blocks.
         start = spool.size
-        container.write(spool, inner.writing())
-        return spool.since(start)
+        fits = inner.write(container, spool, member, level)
+        return spool.since(start) if fits and level.settings.makes_contents else None
 
 
 def harden_in_worker(verdict: Verdict, job: Job) -> Outcome:

@@ -10,6 +10,7 @@ from ..names import printable
 from . import registry
 from .container import Probe
 from .formats import cpio
+from .formats.android import AndroidSparse
 from .formats.compressed import Compressed
 from .views import View
 
@@ -26,11 +27,13 @@ _ARCHIVES = (".tar", ".cpio")
 
 
 def expands(source: str, target: str, view: View) -> bool:
-    """Whether `target` gets what the compressed input holds. Refuses what it cannot be."""
+    """Whether `target` gets what a compressed or sparse input holds. Refuses what it cannot be."""
     probe = registry.probe(view)
     is_wrapped = registry.recognise(probe) is Compressed
     if outputs.is_block_device(target):
         inner = registry.recognise(Probe(probe.plain, None, probe.plain))
+        if inner is AndroidSparse:
+            return True
         is_image = isinstance(inner, type) and inner.kind in registry.IMAGES
         if not is_image and not cpio.dialect_of(probe.plain):  # An initramfs may have a partition.
             cause = f"{printable(target)} is a block device, and IN no image of one"

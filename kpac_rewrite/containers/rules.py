@@ -84,9 +84,9 @@ class Rules:
         found, without_code = builtin.by_contents(file)
         return self._first(file.names, found) or without_code
 
-    def judge_container(self, file: Candidate) -> LeftAlone | None:
+    def judge_container(self, file: Candidate, may_hold_a_system: bool) -> LeftAlone | None:
         """Why a container is not even opened. The user's wish and its place excuse it at a gate."""
-        found = builtin.of_container(file)
+        found = builtin.of_container(file, may_hold_a_system)
         return (
             self.excluded(file.names) or self._first(file.names, found) or self._doubt(file.names)
         )

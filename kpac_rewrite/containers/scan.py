@@ -16,7 +16,7 @@ from .container import Member
 from .files import open_quietly
 from .rules import Rules
 from .survey import Verdict, judge
-from .views import OpenFile
+from .views import NamedFile, OpenFile, View
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +96,17 @@ def examine(root: str, node: Node, rules: Rules) -> Verdict | None:
     with open_quietly(path) as file:
         member = Member(node.names, OpenFile(file), xattrs=lambda: xattr_names(path))
         return judge(member, exists, rules)
+
+
+def plain_file(root: str, name: str) -> View | None:
+    """Of a plain file that can be read, if no symlink or `..` leads to it."""
+    path = os.path.join(root, name)
+    with suppress(OSError, ValueError):
+        status = os.lstat(path)
+        is_inside = os.path.realpath(path) == path and path.startswith(root)
+        if is_inside and stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
+            return NamedFile(path, status.st_size)
+    return None
 
 
 def _virtual_mounts() -> set[str]:

@@ -15,7 +15,8 @@ from .budget import Budget, LimitError
 from .builtin import Candidate, LeftAlone, Rule, consequences, is_candidate, unopened
 from .container import Format, Listing, Member, MissingToolError, Role
 from .files import ELF_MAGIC
-from .formats.closed import FAT, Closed
+from .formats import closed
+from .formats.closed import Closed
 from .formats.deb import Deb
 from .rules import Rules
 from .views import CHUNK, Spool, View, is_zero, skip_zeros
@@ -48,15 +49,20 @@ def rules_in(container: Listing, rules: Rules) -> Rules:
 
 def survey(container: Listing, rules: Rules, budget: Budget) -> list[tuple[Member, Verdict]]:
     """The members that belong in a report."""
+    exists = container.names.__contains__
     verdicts = (
-        (member, judge(member, container.names.__contains__, rules, budget))
+        (member, judge(member, exists, rules, budget, container.is_for_booting))
         for member in container.members
     )
     return [(member, verdict) for member, verdict in verdicts if verdict]
 
 
 def judge(
-    member: Member, exists: Callable[[str], bool], rules: Rules, budget: Budget | None = None
+    member: Member,
+    exists: Callable[[str], bool],
+    rules: Rules,
+    budget: Budget | None = None,
+    is_for_booting: bool = False,
 ) -> Verdict | None:
     """The verdict on one file, or None if it is of no interest."""
     names, contents = member.names, member.contents
@@ -69,8 +75,10 @@ def judge(
     if not is_elf and not found and names[0].endswith("_arm64.deb"):
         found = Deb
     if not is_elf and not found and member.role == Role.FILE:
+        found = closed.without_magic(names[0], contents, is_quick_to_read=not member.expands)
+    if not is_elf and not found and member.role == Role.FILE:
         return None
-    file = Candidate(names, probe.head, contents, member.xattrs, exists)
+    file = Candidate(names, probe.head, contents, member.xattrs, exists, is_for_booting)
     if is_elf:
         why = rules.judge_by_name(file)
         is_read = why is None or why.rule == Rule.SELF_CHECKING
@@ -78,11 +86,11 @@ def judge(
             budget.spend(contents.size)
         why = why or rules.judge_by_contents(file)
         return Verdict(None, why or member.held, None, () if why else consequences(file))
-    if why := rules.judge_container(file):
+    if why := rules.judge_container(file, registry.may_hold_a_system(found, probe)):
         return Verdict(left_alone=why)
     if found is None or isinstance(found, Closed):
-        if member.role == Role.PARTITION and found in (None, FAT):
-            return _raw_partition(member, found is FAT, rules)
+        if member.role == Role.PARTITION and found is None:
+            return _raw_partition(member, rules)
         if found is None and probe.plain and is_zero(probe.plain):
             return None  # An empty layer.
         what, remedy = found or ("of an unknown kind", "exclude it if it holds no programs")
@@ -149,14 +157,14 @@ def for_opening(member: Member, budget: Budget) -> Iterator[View]:
         yield spool
 
 
-def _raw_partition(member: Member, is_fat: bool, rules: Rules) -> Verdict | None:
-    """Nearly every image has a FAT or raw partition to boot from, which must not fail a gate."""
+def _raw_partition(member: Member, rules: Rules) -> Verdict | None:
+    """Nearly every image has a raw partition to boot from, which must not fail a gate."""
     contents = member.contents
     if skip_zeros(contents, 0) >= contents.size or _is_swap(contents):
         return None
-    what = "a FAT file system" if is_fat else "a partition with no known file system"
+    what = "a partition with no known file system"
     why = LeftAlone(Rule.BOOT, f"{what}, with no AArch64 program outside any initramfs or archive")
-    is_small = is_fat or contents.size <= _MAX_BOOT_LOADER
+    is_small = contents.size <= _MAX_BOOT_LOADER
     if not is_small or not rules.applies(member.names, why) or _holds_programs(contents):
         why = unopened(what, "harden its files before they go into it")
     return Verdict(left_alone=why)

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
 from .. import outputs
 from ..errors import KpacError
-from ..results import FileResult, Results
+from ..results import FileResult, Results, Size
+from . import bmap
 from .budget import Budget
+from .builtin import block_maps
 from .container import Member
+from .databases.installed import Installed
 from .files import explain, io_error, open_quietly
-from .formats.oci import Changes, ImageArchive
-from .installed import Installed
+from .formats.oci import Changes, ImageArchive, Images
 from .jobs import Job, Settings, failed, harden_elf, left_alone
 from .layouts import Layouts
 from .nested import Level, harden_in_worker, harden_members, harden_nested
 from .order import in_turns
 from .runner import Runner
-from .scan import Node, examine, nodes, rules_in_tree
+from .scan import Node, examine, nodes, plain_file, rules_in_tree
 from .survey import Verdict
 from .tree_writer import TreeWriter
 from .views import Bytes, NamedFile, OpenFile, Spool, View
 
 _MAX_JOB = 64 << 20
 """A container up to this size is one job. A larger one stays here, and its files are the jobs."""
+_DOUBTFUL = ".kpac-blobs"
+"""In an OCI layout that is being changed: the blobs of which a kill would leave some unused."""
 _INDEXES = {
     *("Packages", "Packages.gz", "Packages.xz", "Release", "InRelease"),
     *("repomd.xml", "APKINDEX.tar.gz"),
@@ -91,6 +96,10 @@ class _Tree:
         self._index: str | None = None
         self._consequences: set[str] = set()
         self._layouts = Layouts(root, settings.rules)
+        self._block_maps: dict[str, tuple[Node, View]] = {}
+        self._void: set[str] = set()
+        """The warnings about block maps that have been renewed."""
+        self._size = self._growth = 0
 
     def harden(self) -> None:
         wanted = self._scan()
@@ -115,7 +124,11 @@ class _Tree:
         for node in filter(large.__contains__, wanted):
             self._harden_large(node, wanted[node])
         self._harden_layouts()
-        self._results.warnings += sorted(self._consequences)
+        if self._settings.write:
+            self._results.warnings += sorted(self._consequences - self._void)
+            self._results.warnings += self._installed.warnings if self._installed else ()
+        if self._settings.makes_contents or not self._results.is_plan:
+            self._results.size = Size(self._size, self._size + self._growth)
 
     def _scan(self) -> dict[Node, Verdict]:
         """The files to harden or open. All others go to the output at once."""
@@ -124,6 +137,9 @@ class _Tree:
             self._runner.progress("scanning", count, 0)
             if (base := os.path.basename(node.names[0])) in _INDEXES:
                 self._index = base
+            self._size += node.size * stat.S_ISREG(node.mode)
+            if ".bmap" in base and (text := plain_file(self._root, node.names[0])):
+                self._block_maps[node.names[0]] = node, Bytes(text.read(0, _MAX_JOB))
             if self._installed:
                 self._installed.see(node)
             if self._layouts.take(node):
@@ -147,7 +163,23 @@ class _Tree:
     def _store(self, node: Node, new: View | None, results: Iterable[FileResult]) -> bool:
         """Return whether the file has changed."""
         announce = self._installed.announce if self._installed else None
-        return self._writer.store(node, new, results, announce) and new is not None
+        maps = list(self._renewed_maps(node, new)) if new and self._block_maps else []
+        if not self._writer.store(node, new, results, announce) or new is None:
+            return False
+        self._growth += new.size - node.size
+        for name, text, warning in maps:
+            old, _ = self._block_maps[name]
+            stamp = outputs.Stamp.of(os.lstat(self._path(old)))  # Another image may share it.
+            if self._writer.store(replace(old, stamp=stamp), text, []):
+                self._void.add(warning)
+        return True
+
+    def _renewed_maps(self, node: Node, new: View) -> Iterator[tuple[str, View, str]]:
+        texts = {name: text for name, (_, text) in self._block_maps.items()}
+        if self._settings.write and not texts.keys().isdisjoint(block_maps(node.names[0])):
+            with suppress(OSError), open_quietly(self._path(node)) as file:
+                versions = node.names[0], OpenFile(file), new
+                yield from bmap.renewed_beside(*versions, texts.get, self._settings.max_expanded)
 
     def _harden_large(self, node: Node, verdict: Verdict) -> None:
         try:
@@ -184,6 +216,8 @@ class _Tree:
         sound at every moment.
         """
         images, budget = self._layouts.open(directory, self._settings.max_expanded)
+        files, journal = self._layouts.files[directory], os.path.join(directory, _DOUBTFUL)
+        gone = self._left_by_a_kill(journal, images) & files.keys()
         with ExitStack() as stack:
             results = stack.enter_context(closing(Results("", "")))
             outer = Level(self._settings, self._runner, budget, results, self.matched, depth=1)
@@ -191,18 +225,28 @@ class _Tree:
             changes = Changes()
             if harden_members(images, (directory or ".",), Verdict(), outer, inner, stack):
                 changes = images.renew(inner.writing())
+            coming = set(map(changes.renamed, changes.contents))
+            gone = (gone | changes.dropped | changes.contents.keys()) - coming
+            if coming and self._writer.in_place:
+                self._writer.append(
+                    journal, "".join(f"\n{n}" for n in sorted(gone | coming)).encode()
+                )
+            self._growth += sum(new.size - files[n].size for n, new in changes.contents.items())
             for name, new in changes.contents.items():
                 old, renamed = (os.path.join(directory, n) for n in (name, changes.renamed(name)))
-                node = replace(self._layouts.files[directory][name], names=(old,))
+                node = replace(files[name], names=(old,))
                 self._writer.store_as(renamed, node, new)
             self._results.extend(results)
-        gone = changes.dropped | {
-            name for name in changes.contents if changes.renamed(name) != name
-        }
-        gone -= set(map(changes.renamed, changes.contents))
-        for name in sorted(gone & self._layouts.files[directory].keys()):
+        for name in sorted(gone & files.keys()):
             self._writer.remove(os.path.join(directory, name))
+        if plain_file(self._root, journal):
+            self._writer.remove(journal)
         return {os.path.join(directory, name) for name in (*gone, *changes.contents)}
+
+    def _left_by_a_kill(self, journal: str, images: Images) -> set[str]:
+        text = plain_file(self._root, journal)
+        names = text.read(0, _MAX_JOB).decode("latin-1").split() if text else ()
+        return {name for name in names if name.startswith("blobs/") and not images.needs(name)}
 
     def _changed(
         self, verdict: Verdict, results: Iterable[FileResult], warnings: Iterable[str]

@@ -28,8 +28,8 @@ class TreeWriter:
     def __init__(self, source: str, target: str | None, epoch: int | None, results: Results):
         self._source = source
         self._target = target or ""
-        self._in_place = target == source
-        self._copying = target is not None and not self._in_place
+        self.in_place = target == source
+        self._copying = target is not None and not self.in_place
         self._epoch = epoch
         self._results = results
         self._directories: list[str] = []
@@ -49,7 +49,7 @@ class TreeWriter:
 
     def recover(self) -> None:
         """Clear up after a run that was killed."""
-        if self._in_place:
+        if self.in_place:
             _recover(self._source)
 
     def store(
@@ -67,7 +67,7 @@ class TreeWriter:
         try:
             if announce and new is not None:
                 announce(node, new)
-            if self._copying or (self._in_place and new is not None):
+            if self._copying or (self.in_place and new is not None):
                 self._write(node, new)
         except OSError as error:
             # Without a directory, later names could resolve through whatever stands in its place.
@@ -83,7 +83,7 @@ class TreeWriter:
     def store_as(self, name: str, old: Node, new: View) -> None:
         """Write a file under another name, with the metadata of the `old` one. Raises KpacError."""
         try:
-            if self._copying or self._in_place:
+            if self._copying or self.in_place:
                 self._write(old, new, name)
         except OSError as error:
             path = self._new(name) if error.errno in _NO_ROOM else None
@@ -93,7 +93,7 @@ class TreeWriter:
 
     def remove(self, name: str) -> None:
         """Delete a file, if the tree is hardened in place."""
-        if self._in_place:
+        if self.in_place:
             self.discard(name)
 
     def append(self, name: str, record: bytes) -> None:
@@ -105,7 +105,7 @@ class TreeWriter:
         ):
             file.write(record)
             file.flush()
-            if self._in_place:
+            if self.in_place:
                 os.fsync(file.fileno())
 
     def discard(self, name: str) -> None:
@@ -142,7 +142,7 @@ class TreeWriter:
             return self._make_directory(node.names[0])
         old = os.path.join(self._source, node.names[0])
         paths = [self._new(each) for each in ((name,) if name else node.names)]
-        read = node.stamp if self._in_place and old in paths else None
+        read = node.stamp if self.in_place and old in paths else None
         metadata = Metadata.read(old) if new is None else Metadata.read(old).unsigned()
         if self._copying:
             for path in paths:
@@ -165,7 +165,7 @@ class TreeWriter:
                             copy(OpenFile(original), sink)
                     replaced = None if new is None else paths[0]
                     lost = metadata.restore(file, self._epoch, replaced)
-                    if self._in_place:
+                    if self.in_place:
                         self._check(lost)  # Before the rename: the original stays.
             else:
                 _make_special(old, first, metadata.status)
@@ -174,7 +174,7 @@ class TreeWriter:
             self._check(lost)
 
     def _check(self, lost: Lost) -> None:
-        lost.require_none(self._in_place)
+        lost.require_none(self.in_place)
         self._owners_lost += lost.owner
 
     def _make_directory(self, name: str) -> None:
@@ -200,7 +200,7 @@ class TreeWriter:
     @contextmanager
     def _keeping_times(self, paths: list[str]) -> Iterator[None]:
         """In place, a rename must not show in the time of its directory."""
-        parents = {os.path.dirname(path) for path in paths} if self._in_place else ()
+        parents = {os.path.dirname(path) for path in paths} if self.in_place else ()
         before = {parent: os.stat(parent) for parent in parents}
         try:
             yield

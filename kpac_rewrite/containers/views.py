@@ -9,9 +9,11 @@ from __future__ import annotations
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import IO, Protocol
+from itertools import accumulate
+from typing import IO, NamedTuple, Protocol
 
 from .. import scratch
 from ..errors import MalformedError
@@ -83,6 +85,60 @@ class Slice(View):
     def place(self) -> tuple[int, int] | None:
         place = self._whole.place() if isinstance(self._whole, View) else None
         return place and (place[0], place[1] + self._start)
+
+
+class Joined(View):
+    """Several, one after another."""
+
+    __slots__ = ("_parts", "_starts")
+
+    def __init__(self, *parts: View) -> None:
+        self._parts = parts
+        *self._starts, self.size = accumulate((part.size for part in parts), initial=0)
+
+    def read(self, offset: int, size: int) -> bytes:
+        shares = self._shares(offset, offset + size)
+        return b"".join(read_exactly(part, low, high - low) for part, _, low, high in shares)
+
+    def stored(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        for part, base, *span in self._shares(start, end):
+            yield from ((base + low, base + high) for low, high in part.stored(*span))
+
+    def _shares(self, start: int, end: int) -> Iterator[tuple[View, int, int, int]]:
+        """Each part that has some of a stretch: its offset, and the start and end in it."""
+        for index in range(max(0, bisect_right(self._starts, start) - 1), len(self._parts)):
+            part, base = self._parts[index], self._starts[index]
+            if base >= end:
+                return
+            if (low := max(0, start - base)) < (high := min(part.size, end - base)):
+                yield part, base, low, high
+
+
+def gathered(view: View, extents: Iterable[tuple[int, int]], size: int) -> View:
+    """The first `size` bytes of these stretches, each an offset and a size."""
+    return Slice(Joined(*(Slice(view, *extent) for extent in extents)), 0, size)
+
+
+class Edit(NamedTuple):
+    """Something `new` in place of a stretch."""
+
+    start: int
+    end: int
+    new: View
+
+    @property
+    def growth(self) -> int:
+        return self.new.size - (self.end - self.start)
+
+
+def edited(view: View, edits: Iterable[Edit]) -> View:
+    parts, done = list[View](), 0
+    for start, end, new in sorted(edits, key=lambda edit: edit[:2]):
+        if start < done:
+            raise MalformedError("two parts of it overlap")
+        parts += Slice(view, done, start - done), new
+        done = end
+    return Joined(*parts, Slice(view, done, max(0, view.size - done)))
 
 
 class OpenFile(View):
@@ -160,6 +216,23 @@ class FileSink(Sink):
             self._file.truncate(self._file.seek(size, os.SEEK_CUR))
 
 
+class Measure(Sink):
+    """Counts the bytes, and passes them on if it has anywhere to."""
+
+    def __init__(self, sink: Sink | None = None) -> None:
+        self._sink, self.size = sink, 0
+
+    def write(self, data: Data) -> None:
+        self.size += memoryview(data).nbytes
+        if self._sink:
+            self._sink.write(data)
+
+    def skip(self, size: int) -> None:
+        self.size += size
+        if self._sink:
+            self._sink.skip(size)
+
+
 class Spool(OpenFile, Sink):
     """An unnamed temporary file that is appended to and read back. It is made at its first use."""
 
@@ -173,11 +246,16 @@ class Spool(OpenFile, Sink):
         return super().place()
 
     def write(self, data: Data) -> None:
+        self.put(self.size, data)
+
+    def put(self, offset: int, data: Data) -> None:
+        """Write at any place."""
         rest = memoryview(data).cast("B")
         with scratch.writing():
             while rest:
-                done = os.pwrite(self.place()[0], rest, self.size)
-                rest, self.size = rest[done:], self.size + done
+                done = os.pwrite(self.place()[0], rest, offset)
+                rest, offset = rest[done:], offset + done
+                self.size = max(self.size, offset)
 
     def skip(self, size: int) -> None:
         with scratch.writing():
@@ -207,11 +285,28 @@ def on_disk(view: View) -> Iterator[View]:
         yield spool
 
 
+@contextmanager
+def on_disk_alone(view: View, size: int) -> Iterator[int]:
+    """The descriptor of a file that starts with so many of these bytes, as some tools need."""
+    if (place := view.place()) and not place[1]:
+        yield place[0]
+        return
+    with closing(Spool()) as spool:
+        copy(view, spool, 0, size)
+        yield spool.place()[0]
+
+
 def read_exactly(view: Readable, offset: int, size: int) -> bytes:
     data = view.read(offset, size)
     if len(data) != size:
         raise MalformedError("truncated: a part of it ends beyond the file")
     return data
+
+
+def tail(view: View, size: int) -> bytes:
+    """Its last bytes. On ext4, reading space that is only reserved would fill that hole."""
+    start = max(0, view.size - size)
+    return view.read(start, size) if any(view.stored(start, view.size)) else bytes(size)
 
 
 def chunks(view: Readable, start: int, end: int) -> Iterator[bytes]:

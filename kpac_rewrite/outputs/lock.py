@@ -51,12 +51,14 @@ def first_locked(descriptor: int, span: range) -> int | None:
 
 
 @contextmanager
-def keeping_out(path: str) -> Iterator[bool]:
+def keeping_out(path: str, by_flock: bool = False) -> Iterator[bool]:
     """Keep out a program that would lock this file, as dpkg does. Gives False if one has."""
     with ExitStack() as stack:
         is_free = True
         try:
-            _share(path, os.O_NOFOLLOW | os.O_NONBLOCK, 0, stack)
+            descriptor = _share(path, os.O_NOFOLLOW | os.O_NONBLOCK, 0, stack)
+            if by_flock:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             is_free = False
         except (OSError, AttributeError):

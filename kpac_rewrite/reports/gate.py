@@ -65,6 +65,16 @@ def fail_under_functions(results: Results, floor: Decimal) -> list[Failure]:
     return [Failure("fail-under-functions", message)]
 
 
+def max_size(results: Results, limit: int) -> list[Failure]:
+    if not results.size or (size := results.size.after) <= limit:
+        return []
+    message = (
+        f"the result {'would take' if results.is_plan else 'takes'} {size:,} bytes, which is "
+        f"{size - limit:,} over the limit; raise --compress-level, or narrow the --scope"
+    )
+    return [Failure("max-size", message)]
+
+
 def unopened(results: Results, gate: str) -> list[Failure]:
     """No share is worth anything while programs may hide in a container that was not opened."""
     return [

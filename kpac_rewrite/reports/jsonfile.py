@@ -52,12 +52,13 @@ def array(items: Iterable[str]) -> Iterator[str]:
 
 def overview(results: Results, failures: Sequence[Failure]) -> dict[str, Any]:
     """Everything but the files."""
+    size = {"size": results.size._asdict()} if results.size else {}
     return {
         "format": FORMAT,
         "format_version": VERSION,
         "analysis_version": ANALYSIS,
         "tool_version": __version__,
-        "input": {"path": printable(results.source), "kind": results.kind},
+        "input": {"path": printable(results.source), "kind": results.kind} | size,
         "totals": {
             "files": dict(results.statuses),
             "unopened": results.unopened,

@@ -70,6 +70,9 @@ def summary(results: Results, title: str) -> str:
             f"  size       {totals.original_size:,} -> {totals.hardened_size:,} bytes "
             f"({totals.growth})",
         ]
+    if results.size and results.kind not in ("elf", "directory"):
+        before, after = results.size
+        lines.append(f"  container  {before:,} -> {after:,} bytes ({after / before - 1:+.1%})")
     lines += _overheads(results.profile) if results.profile else ()
     if results.is_plan:
         lines.append(f"  plan       {plan(results)}")

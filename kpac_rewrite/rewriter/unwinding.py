@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from ..arrays import Ints, distinct, ints, joined
 from ..stubs.block import Home
 from ..unwind.builder import Builder
@@ -60,4 +62,4 @@ class NewTables:
 
     def longer(self, home: Home) -> Ints:
         """The FDE before the cut grows over its last word, which the next would have covered."""
-        return self._early * (self._tables.end + self._early == home.cut)
+        return np.where(self._tables.end + self._early == home.cut, self._early, 0)

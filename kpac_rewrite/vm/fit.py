@@ -8,6 +8,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from kpac_rewrite import outputs
+from kpac_rewrite.errors import KpacError
 from kpac_rewrite.vm import hunks, patch, tree
 from kpac_rewrite.vm.host import require_tools
 
@@ -48,6 +50,24 @@ def check(source: Path) -> Fit:
         return Fit(False, _listing(title, problems, _remedy(linux)))
     command = f"kpac-rewrite kernel patch --linux {linux}"
     return Fit(True, f"All {len(hooks)} hooks fit {name}. `{command}` prints the patch.")
+
+
+def apply(top: Path) -> Fit:
+    """Patch a tree, unless it has the patch already or the patch does not fit."""
+    verdict = check(top)
+    if not verdict.fits or tree.is_patched(top):
+        return verdict
+    release = tree.release_of(top)
+    files = tree.patched_files(top, patch.hooks(release.series)) | patch.new_files()
+    try:
+        for name, data in files.items():
+            (top / name).parent.mkdir(parents=True, exist_ok=True)
+            with outputs.replacing(top / name) as file:
+                file.write(data)
+    except OSError as error:
+        remedy = "mend that, and start again from an unpatched tree"
+        raise KpacError(f"cannot write: {error.strerror}", remedy, str(top / name)) from None
+    return Fit(True, f"Linux {release} now has the patch. Set CONFIG_KPAC=y.")
 
 
 def ruled_files() -> list[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kpac_rewrite.errors import KpacError
 from kpac_rewrite.names import inert
-from kpac_rewrite.vm import image, initramfs, qemu
+from kpac_rewrite.vm import deaths, image, initramfs, qemu
 from kpac_rewrite.vm.build import default_kernel
 from kpac_rewrite.vm.disk import ext4_copy
 from kpac_rewrite.vm.host import SYSROOT, require_tools
@@ -27,6 +27,7 @@ MAX_SHARES = 24  # The virt machine has 32 virtio slots.
 
 _BOOT_SECONDS, _IMAGE_BOOT_SECONDS = 120.0, 900.0
 _INIT = "/kpac-init"
+_ON_DISK = (image.DISK, image.DISK_WITH_INITRAMFS)
 _ENVIRONMENT = {
     "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "HOME": "/root",
@@ -57,6 +58,8 @@ class Job:
     """In place of `root`, an image that runs its own init. The command may then be empty."""
     on_disk: bool = False
     """Copy `root` to an ext4 disk first. That takes a while, and spares the guest 9p's work."""
+    may_fail: Sequence[str] = ()
+    """Globs for the programs of an image whose failure does not count."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,11 @@ def run(job: Job, machine: Machine, streams: Streams, *, forward_signals: bool =
     """Run `job`. Only the main thread can forward signals."""
     require_tools(qemu.QEMU)
     with tempfile.TemporaryDirectory(prefix="kpac-run-") as scratch:
-        booted = image.open_image(job.boot, Path(scratch)) if job.boot else None
+        said = dict(re.findall(r"(?<!\S)(\w+)=?(\S*)", machine.append))
+        initrd = None if "noinitrd" in said else said.get("initrd", "").lstrip("/")
+        booted = image.open_image(job.boot, Path(scratch), initrd) if job.boot else None
         root = _root(job) if booted is None else booted.path if booted.kind == image.TREE else None
-        disk = booted.path if booted and booted.kind == image.DISK else None
+        disk = booted.path if booted and booted.kind in _ON_DISK else None
         shares, mounts = _lay_out(job, root)
         kind = booted.kind if booted else image.NOT_BOOTED
         if root and job.on_disk and not booted:
@@ -92,11 +97,14 @@ def run(job: Job, machine: Machine, streams: Streams, *, forward_signals: bool =
         qemu.check_image(kernel)
 
         archive, console, messages = (Path(scratch, n) for n in ("initrd", "console", "messages"))
-        items = [*_system(kind, machine.append), *mounts, *_command(job, streams)]
+        items = [*_system(kind, said), *mounts, *_command(job, streams)]
         _write_initramfs(archive, items, booted)
         console.touch()
         if booted:  # The user's rdinit= names the image's init, which ours starts.
-            machine = replace(machine, append=f"{machine.append} rdinit={_INIT}")
+            words = [f"root={booted.root} rw"] * bool(booted.root and "root" not in said)
+            # The kernel would take these two for orders about our own initramfs.
+            words += (w for w in machine.append.split(" ") if not re.match("(no)?initrd(=|$)", w))
+            machine = replace(machine, append=" ".join([*words, f"rdinit={_INIT}"]))
         boot_seconds = (job.timeout or _IMAGE_BOOT_SECONDS) if booted else _BOOT_SECONDS
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -106,15 +114,15 @@ def run(job: Job, machine: Machine, streams: Streams, *, forward_signals: bool =
             with qemu.running(arguments, messages, [theirs.fileno()]):
                 theirs.close()
                 relay.run(streams.interactive and bool(job.command), forward_signals)
-        shown, said = (path.read_text(errors="replace") for path in (console, messages))
-    outcome = replace(_judge(relay, shown, said), console=shown + said)
-    return _judge_boot(outcome, relay) if booted else outcome
+        shown, told = (path.read_text(errors="replace") for path in (console, messages))
+    outcome = replace(_judge(relay, shown, told), console=shown + told)
+    return _judge_boot(outcome, relay, job.may_fail) if booted else outcome
 
 
-def _system(kind: str, append: str) -> list[str]:
+def _system(kind: str, said: dict[str, str]) -> list[str]:
     """A job's first items. The kernel leaves init= and root= to an initramfs."""
-    chosen = dict(re.findall(r"(?<!\S)(?:rd)?(init|root)=(\S+)", append))
-    return [kind, chosen.get("init", ""), chosen.get("root", "/dev/vda*")]
+    init = said.get("rdinit", "" if kind == image.DISK_WITH_INITRAMFS else said.get("init", ""))
+    return [kind, init, said.get("root", "/dev/vda*")]
 
 
 def _command(job: Job, streams: Streams) -> Iterator[str]:
@@ -135,8 +143,8 @@ def _write_initramfs(path: Path, items: list[str], booted: image.Image | None) -
     }
     with path.open("wb") as file:
         file.write(initramfs.pack(files))
-        if booted and booted.kind == image.INITRAMFS:
-            with booted.path.open("rb") as theirs:
+        if booted and booted.initramfs:
+            with booted.initramfs.open("rb") as theirs:
                 shutil.copyfileobj(theirs, file)
 
 
@@ -157,11 +165,11 @@ def _judge(relay: Relay, console: str, messages: str) -> Outcome:
     return Outcome(relay.status, None, counters, log)
 
 
-def _judge_boot(outcome: Outcome, relay: Relay) -> Outcome:
+def _judge_boot(outcome: Outcome, relay: Relay, may_fail: Sequence[str]) -> Outcome:
     """A failed check counts wherever it was, since a service that is restarted hides one."""
     if relay.timed_out and not relay.started and not relay.interrupted:
         return replace(outcome, status=TIMED_OUT)
-    problems = relay.problem.splitlines()
+    problems = [*relay.problem.splitlines(), *deaths.of_services(relay.deaths, may_fail)]
     if failures := relay.counters.get("auth_failures"):
         problems.append(f"failed checks: {failures}")
         problems += re.findall(r"kpac: .* at pc .*, site .*", outcome.log)

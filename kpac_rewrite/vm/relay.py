@@ -23,10 +23,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from kpac_rewrite.errors import KpacError
+from kpac_rewrite.vm.deaths import Death
 
 _GRACE_SECONDS = 5.0  # For a guest to report after its command was killed.
 _CHUNK = 32768  # As in init/main.c.
 _HEADER = struct.Struct("<II")
+_DEATH = struct.Struct("<I16s16s")  # As in init/init.h.
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -42,6 +44,7 @@ class Frame(IntEnum):
     LOG = 8
     EXIT = 9
     PROBLEM = 10  # With the boot of an image.
+    DEATH = 11  # Of one of its processes.
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Relay:
         self.log = ""
         self.counters: dict[str, int] = {}
         self.problem = ""
+        self.deaths: list[Death] = []
 
         self._port = port
         self._connected = True
@@ -196,6 +200,10 @@ class Relay:
                 self.log = body.decode(errors="replace")
             case Frame.PROBLEM:
                 self.problem = body.decode(errors="replace").strip()
+            case Frame.DEATH:
+                status, *names = _DEATH.unpack(body)
+                texts = (name.partition(b"\0")[0].decode(errors="replace") for name in names)
+                self.deaths.append(Death(status, *texts))
             case Frame.EXIT:
                 self.status, self.taint = struct.unpack("<II", body)
                 self._wants_input = False

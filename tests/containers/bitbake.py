@@ -1,7 +1,8 @@
 """bitbake.py CLASS DIRECTORY [NAME=VALUE]...
 
 Has BitBake's own library parse a class and run its ROOTFS_POSTPROCESS_COMMAND, as OpenEmbedded's
-image class does since Scarthgap. Prints the variables on which that command's hash depends.
+image class does since Scarthgap; or what it adds to a kernel's do_patch and do_configure. Prints
+the variables on which that command's hash depends.
 """
 
 import os
@@ -31,6 +32,8 @@ bb.parse.siggen = bb.siggen.init(data)
 bb.parse.handle(path, data, True)
 
 commands = data.getVar("ROOTFS_POSTPROCESS_COMMAND")
+commands = commands or data.getVarFlag("do_patch", "postfuncs") + " do_configure"
+data.setVarFlag("do_configure", "func", "1")
 data.setVar("do_rootfs", "true")
 data.setVarFlag("do_rootfs", "vardeps", commands)
 data.setVar("__BBTASKS", ["do_rootfs"])

@@ -88,21 +88,36 @@ def read_deb(path):
     return {name.removeprefix("./"): data for name, data in files.items()}
 
 
-def harden_and_check(original, directory, *flags):
+def harden_and_check(original, directory, *flags, gate="--fail-under=100"):
     """Harden a container, and check what must hold of every format. Return the output's path."""
     first, second, twice = (directory / name for name in ("first", "second", "twice"))
     planned = report(original, *flags)
     assert planned["totals"]["files"]["planned"]
-    kpac(original, "-o", first, "--fail-under=100", *flags)
+    kpac(original, "-o", first, gate, *flags)
     kpac(put(second, original.read_bytes()), "--in-place", *flags)
     kpac(first, "-o", twice, *flags)
     assert first.read_bytes() == second.read_bytes() == twice.read_bytes()
     done = report(first, *flags)
     assert done["totals"]["files"]["hardened"] == planned["totals"]["files"]["planned"]
     assert list(names(done)) == list(names(planned))
-    verified = kpac("verify", first, "--original", original, *flags).stderr
+    rules = [flag for flag in flags if not flag.startswith("--grow")]
+    verified = kpac("verify", first, "--original", original, *rules).stderr
     assert f": {done['totals']['files']['hardened']} file" in verified
     return first
+
+
+def harden_static(original, directory, *flags):
+    """The same for the static sample. It grows by many blocks, but its C library does not sign."""
+    return harden_and_check(original, directory, *flags, gate="--fail-under-functions=0.4")
+
+
+def restored(hardened, *flags):
+    """The path of what `restore` makes of a container, in which nothing is hardened any more."""
+    back = hardened.with_name("restored")
+    said = kpac("restore", hardened, "-o", back, *flags).stdout
+    assert "restored bit for bit" in said and "equivalent" not in said
+    assert not report(back, "--grow=0")["totals"]["files"]["hardened"]
+    return back
 
 
 def refusal(bad, *flags):

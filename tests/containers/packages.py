@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import json
+import struct
+import zlib
 
 from tests.cli.helpers import put
 from tests.support.tools import run_tool
@@ -35,15 +37,50 @@ true
 """
 
 
-def make_rpm(directory, program, payload, algorithm):
+def make_rpm(directory, program, payload, algorithm, rpmbuild=("rpmbuild",)):
     put(directory / "program", program)
     macros = {"_topdir": directory, "_rpmdir": directory, "_tmppath": directory}
     macros |= {"_rpmfilename": payload, "_dbpath": directory / "db", "_binary_payload": payload}
     macros["_binary_filedigest_algorithm"] = algorithm
     defines = [f"--define={key} {value}" for key, value in macros.items()]
     spec = put(directory / "sample.spec", SPEC.encode())
-    run_tool("rpmbuild", "-bb", "--target=aarch64-linux", *defines, spec)
+    run_tool(*rpmbuild, "-bb", "--target=aarch64-linux", *defines, spec)
     return directory / payload
+
+
+def make_apk_3(files, signed=False):
+    """As `apk mkpkg` would, which Debian lacks. A file has contents, or a hard link's name."""
+    store, seen = bytearray(8), {}
+
+    def value(item):
+        if item is None or isinstance(item, int):
+            return 0 if item is None else 1 << 28 | item
+        if isinstance(item, bytes):
+            kind, data = 8, bytes([len(item)]) + item
+        else:
+            kind, data = 14, struct.pack(f"<{len(item) + 1}I", len(item) + 1, *map(value, item))
+        if data not in seen:  # Equal values are stored once.
+            store.extend(bytes(-len(store) % 4))
+            seen[data] = kind << 28 | len(store)
+            store.extend(data)
+        return seen[data]
+
+    def block(kind, data):
+        return struct.pack("<I", kind << 30 | 4 + len(data)) + data + bytes(-(4 + len(data)) % 8)
+
+    paths, blocks = [], b""
+    for number, (path, data) in enumerate(files.items(), 1):
+        directory, name = path.encode().split(b"/")
+        link = b"\0\x80" + data.encode() if isinstance(data, str) else None
+        data = files[data] if link else data
+        paths.append(
+            [directory, None, [[name, [0o755], len(data), 1, hashlib.sha256(data).digest(), link]]]
+        )
+        blocks += b"" if link else block(2, struct.pack("<II", number, 1) + data)
+    information = [b"sample", b"1.0", b"i" * 20, None, b"aarch64", *[None] * 6, 99999]
+    struct.pack_into("<I", store, 4, value([information, paths]))
+    plain = b"ADB.pckg" + block(0, bytes(store)) + block(1, b"signature") * signed + blocks
+    return b"ADBd" + zlib.compress(plain, wbits=-15)
 
 
 def record_hash(data):

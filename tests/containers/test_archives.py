@@ -4,6 +4,7 @@ import gzip
 import lzma
 import os
 import random
+import re
 import struct
 import tarfile
 import zlib
@@ -339,3 +340,12 @@ def test_walk_gives_the_same_names_before_and_after(archives, tmp_path):
     after = [(each.name, each.contents.read_all()) for each in elf_files(str(tmp_path / "out"))]
     assert {name for name, _ in before} == set(rootfs.PROGRAMS) - {"sbin/linked too"}
     assert after == [(name, hardened()) for name, data in before if data == program()]
+
+
+@pytest.mark.parametrize("dialect", ["hpbin", "hpodc"])
+def test_hp_s_cpio_has_a_device_s_number_in_place_of_its_size(tmp_path, dialect):
+    script = "mkdir root; cd root; mknod a c 1 3; cp ../program b; mkfifo c"
+    shell(f"{script}; ls | cpio -o -H {dialect} >../old", tmp_path)
+    new = harden_and_check(tmp_path / "old", tmp_path).read_bytes()
+    assert pipe(f"cpio -i -H {dialect} --to-stdout b", new) == hardened()
+    assert re.search(rb"1, +3 ", pipe(f"cpio -tv -H {dialect}", new))

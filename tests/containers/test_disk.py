@@ -26,12 +26,12 @@ def parts(tmp_path_factory):
     directory = tmp_path_factory.mktemp("partitions")
     root = make_tree(directory / "root", {"app": program()})
     make_fat(directory / "fat", MIB, put(directory / "config.txt", b"arm_64bit=1"))
-    make_fat(directory / "fat with a program", MIB, root / "app")
+    put(directory / "raw with a program", bytes(512) + program())
     make_ext(directory / "ext", root, 2 * MIB, "-O", "^has_journal")
     make_squashfs(directory / "squashfs", root)
     put(directory / "cpio", make_cpio(root))
     put(directory / "raw", b"u-boot" * 100)
-    put(directory / "erofs", bytes(1024) + b"\xe2\xe1\xf5\xe0")
+    put(directory / "f2fs", bytes(1024) + b"\x10\x20\xf5\xf2")
     return directory
 
 
@@ -50,7 +50,7 @@ def test_only_the_file_systems_change(parts, tmp_path, label, numbers):
     new = harden_and_check(old, tmp_path)
     document = report(new)
     assert document["input"]["kind"] == "disk"
-    assert names(document) == {"partition1": "boot", "partition2": "boot"} | {
+    assert names(document) == {"partition2": "boot"} | {
         f"partition{number}!app": "hardened" for number in numbers
     }
     ext, squashfs, cpio = offsets[3:]
@@ -85,7 +85,7 @@ def test_compressed_image(parts, tmp_path, compressor):
     assert "limit" in refusal(packed, "--max-expanded=1M")
 
 
-@pytest.mark.parametrize("name", ["fat with a program", "erofs"])
+@pytest.mark.parametrize("name", ["raw with a program", "f2fs"])
 def test_partition_that_may_hold_programs_fails_a_gate(parts, tmp_path, name):
     image = tmp_path / "image"
     make_disk(image, "gpt", [(parts / name, 1, LINUX), (parts / "ext", 2, LINUX)])

@@ -9,13 +9,16 @@ import pytest
 import yaml
 
 from kpac_rewrite import Options, harden
+from kpac_rewrite.vm import fit
 from kpac_rewrite.vm.patch import LINUX_VERSIONS
 from tests.cli.helpers import NO_PAC, contents, make_tree, program, put, spawn
 from tests.containers import rootfs
 from tests.containers.helpers import load, shell
 from tests.containers.images import MIB, make_ext, read_ext
+from tests.kernel.sources import linux_tree
 from tests.support.tools import REPOSITORY, require, run_tool
 from tests.vm.test_boot import firmware
+from tests.vm.test_patch import excerpt, write
 
 EXAMPLES = REPOSITORY / "examples"
 
@@ -84,12 +87,12 @@ def test_buildroot_script(tmp_path):
     assert "bin/setuid: had " in said and "which is under 95%" in said
 
 
-def bitbake(directory, *settings, status=0):
+def bitbake(directory, *settings, status=0, name="kpac-rewrite"):
     """Run the class's part of do_rootfs, and give what that task's hash would be made of."""
     require("fakeroot-pseudo")
     driver, example = (
         Path(__file__).with_name("bitbake.py"),
-        EXAMPLES / "yocto/kpac-rewrite.bbclass",
+        EXAMPLES / f"yocto/{name}.bbclass",
     )
     command = ["fakeroot-pseudo", "--", sys.executable, "-P", driver, example, directory]
     return spawn(*settings, command=command, cwd=directory, status=status).stdout
@@ -135,8 +138,16 @@ def test_ci_job_boots_the_image(tmp_path):
     assert "the image came up" in run_step("boot", tmp_path).stderr
 
 
-@pytest.mark.parametrize("example", ["buildroot", "yocto", "ci"])
-def test_each_names_one_series_of_linux_that_the_patch_has(example):
-    text = " ".join(f"{name} {data}" for name, data in contents(EXAMPLES / example).items())
-    [series] = set(re.findall(r"(?:--linux |_VALUE=\"|linux-yocto[_ =\"]+)(\d+\.\d+)", text))
+def test_yocto_s_class_patches_the_machine_s_own_kernel(tmp_path):
+    source = write(tmp_path / "linux", excerpt("6.12"))
+    put(source / "scripts/config", (linux_tree("6.12") / "scripts/config").read_bytes())
+    put(tmp_path / ".config", b"CONFIG_BOARD=y\n")
+    settings = (f"S={source}", "TARGET_ARCH=aarch64", "KERNEL_CONFIG_COMMAND=true")
+    bitbake(tmp_path, *settings, name="kpac-kernel")
+    assert "has this patch already" in fit.check(source).text
+    assert (tmp_path / ".config").read_text() == "CONFIG_BOARD=y\nCONFIG_KPAC=y\n"
+
+
+def test_the_ci_job_names_a_series_of_linux_that_the_patch_has():
+    [series] = re.findall(r"--linux (\S+)\)", (EXAMPLES / "ci/harden.yml").read_text())
     assert series in LINUX_VERSIONS

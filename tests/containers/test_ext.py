@@ -82,20 +82,6 @@ def test_holes_stay_holes_and_written_zeros_stay_written(tmp_path):
     assert not any(start <= 200 * MIB < end for start, end in holes(tmp_path / "new"))
 
 
-@pytest.mark.parametrize("kind", mostly_full(["ext2", "ext4"], "ext4"))
-def test_full_file_system_is_refused_with_what_it_lacks(tmp_path, kind):
-    root = make_tree(tmp_path / "root", dict.fromkeys("ab", program("-static")))
-    image = make_ext(tmp_path / "image", root, 2 * MIB, "-O", "^has_journal", kind=kind)
-    free = int(re.search(r"Free blocks: +(\d+)", run_tool("dumpe2fs", "-h", image))[1])
-    filler = put(tmp_path / "filler", b"x" * 1024 * (free - 10))
-    run_tool("debugfs", "-w", "-R", f"write {filler} filler", image)
-    lacks = int(re.search(r"lacks ([\d,]+) bytes", refusal(image))[1].replace(",", ""))
-    assert 0 < lacks < 2 * len(hardened("-static"))
-    run_tool("resize2fs", image, f"{2048 + lacks // 1024 + 4}k")  # It rounds down to a page.
-    kpac(image, "--in-place")
-    run_tool("e2fsck", "-fn", image)
-
-
 @pytest.mark.parametrize(
     ("command", "cause"),
     [

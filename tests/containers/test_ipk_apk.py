@@ -16,10 +16,13 @@ from tests.containers.helpers import (
     make_cpio,
     make_tar,
     make_zip,
+    names,
     pipe,
     read_tar,
     refusal,
+    restored,
 )
+from tests.containers.packages import make_apk_3
 
 CONTROL = b"Package: sample\nArchitecture: aarch64_cortex-a53\nInstalled-Size: %d\n"
 CHECKSUM = "APK-TOOLS.checksum.SHA1"
@@ -162,3 +165,21 @@ def test_bundles_with_checksums_of_their_own_are_not_left_stale(tmp_path, pack, 
     assert what in refusal(path)
     assert what in kpac(path.parent, "--in-place", "--fail-under=1", status=1).stderr
     kpac(bundle([]), "--in-place", "--fail-under=100")
+
+
+def test_apk_3_changes_one_of_two_files_that_share_their_description(tmp_path):
+    files = {"a/app": program(), "b/app": program(), "c/link": "a/app"}
+    old = put(tmp_path / "old", make_apk_3(files))
+    new = harden_and_check(old, tmp_path, "--exclude=b")
+    found = {each["path"]: (each["status"], each.get("links")) for each in report(new)["files"]}
+    assert found == {"a/app": ("hardened", ["c/link"]), "b/app": ("planned", None)}
+    plain = zlib.decompress(new.read_bytes()[4:], -15)
+    assert hashlib.sha256(hardened()).digest() in plain
+    kpac(new, "--in-place")  # That checks the other's hash, as restoring does the first's.
+    restored(new)
+    assert "does not match its hash" in refusal(
+        put(old, flipped(zlib.decompress(old.read_bytes()[4:], -15)))
+    )
+    assert names(report(put(old, make_apk_3(files, signed=True)))) == {"old": "signed"}
+    index = b"ADBd" + zlib.compress(b"ADB.indx" + bytes(99), wbits=-15)
+    assert not report(make_tree(tmp_path / "repository", {"packages.adb": index}))["files"]

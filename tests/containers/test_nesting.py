@@ -3,6 +3,8 @@
 import gzip
 import json
 import lzma
+import random
+import zlib
 
 import pytest
 
@@ -21,7 +23,7 @@ from tests.containers.helpers import (
     refusal,
 )
 
-UBI = b"UBI#\1" + bytes(99)
+XFS = b"XFSB" + bytes(99)
 
 
 def nest(data, depth):
@@ -75,8 +77,8 @@ def test_limit_holds_across_nesting(tmp_path, wrap):
 
 
 UNOPENED = {
-    "another format": lambda: UBI,
-    "another format, compressed": lambda: gzip.compress(UBI),
+    "another format": lambda: XFS,
+    "another format, compressed": lambda: gzip.compress(XFS),
     "installer": lambda: b"#!/bin/sh\ntail -n+3 $0 | tar xz; exit\n" + gzip.compress(b"x"),
     "truncated": lambda: make_tar({"app": program()})[:5000],
     "damaged from the start": lambda: b"\x1f\x8b\x08" + b"\xff" * 99,
@@ -100,6 +102,34 @@ def test_unopened_container_is_reported_and_fails_every_gate(tmp_path, kind, cas
         kpac("report", source, gate, "--exclude=opt")
 
 
+def deflated(data):
+    return zlib.compress(data, wbits=-15)
+
+
+OBJECT = f"repo/objects/ab/{'c' * 62}.filez"
+SECTIONS = b"MZ".ljust(400, b"\0") + b".linux\0\0".ljust(40, b"\0") + b".initrd\0"
+SIGNED_NOISE = random.Random(1).randbytes(8192) + b"\x30\x82\0\4data" + (8).to_bytes(8)
+NAMED = {
+    "vendor_boot": ("vendor_boot.img", lambda: b"VNDRBOOT\4\0\0\0"),
+    "super": ("super.img", lambda: bytes(4096) + b"gDla4\0\0\0"),
+    "payload": ("payload.bin", lambda: b"CrAU" + (2).to_bytes(8)),
+    "RAUC": ("update", lambda: SIGNED_NOISE),
+    "unified kernel": ("boot/EFI/Linux/linux.efi", lambda: SECTIONS),
+    "OSTree": (OBJECT, lambda: b"\0\0\0\x1a" + bytes(30) + deflated(program())),
+    "lzop": ("boot/initrd.img", lambda: b"\x89LZO"),
+}
+
+
+@pytest.mark.parametrize("what", NAMED)
+def test_what_may_hide_programs_is_named(tmp_path, what):
+    """The headers are mock-ups."""
+    name, data = NAMED[what]
+    root = make_tree(tmp_path, {"app": program(), name: data()})
+    (failure,) = report(root, "--fail-under=1", status=1)["gate_failures"]
+    assert failure["message"].startswith(f"{name} was not opened") and what in failure["message"]
+    assert what in refusal(root / name)
+
+
 def test_ordinary_files_are_no_containers(tmp_path):
     boot_code = b"\xeb\x63\x90" + b"\x11" * 507 + b"\x55\xaa" + b"\x11" * 512
     files = {
@@ -111,6 +141,7 @@ def test_ordinary_files_are_no_containers(tmp_path):
         "like a disk": boot_code,
         "script": b"#!/bin/sh\n" + b"true\n" * 999,
         "boot.scr": b"\x27\x05\x19\x56".ljust(28, b"\x11") + b"\5\x16\6\0" + b"\x11" * 99,
+        OBJECT: b"\0\0\0\x1a" + bytes(30) + deflated(b"text"),
         "library.a": b"!<arch>\n/    ",
     }
     assert report(make_tree(tmp_path, files))["files"] == []

@@ -1,12 +1,13 @@
 """Container images, made by umoci and skopeo, which check every digest when they read them back."""
 
 import gzip
+import itertools
 import json
 import shutil
 
 import pytest
 
-from tests.cli.helpers import contents, hardened, kpac, make_tree, program, put, report
+from tests.cli.helpers import contents, hardened, killed_at, kpac, make_tree, program, put, report
 from tests.containers.helpers import flipped, harden_and_check, make_tar, names, read_tar, refusal
 from tests.containers.packages import MANIFEST, Layout
 from tests.support.tools import run_tool
@@ -198,3 +199,32 @@ def test_a_layout_that_lies_behind_a_symlink_is_refused(layout, tmp_path, link, 
 def test_a_layout_with_none_of_its_images_is_refused(layout, tmp_path):
     source = shutil.copytree(layout, tmp_path / "in", ignore=shutil.ignore_patterns("sha256"))
     assert "the image lacks blobs/sha256/" in kpac(source, "--in-place", status=3).stderr
+
+
+def test_a_partial_export_from_containerd_s_store(tmp_path):
+    """Of another platform it has only the manifest, and of an attestation only the descriptor."""
+    made = Layout()
+    ours, theirs = made.image("arm64", layer(LAYERS[1])), made.image("amd64", make_tar({"a": b"b"}))
+    notes = {"vnd.docker.reference.digest": ours["digest"]}
+    attestation = made.statement("in-toto", annotations=notes)
+    files = made.index(ours, theirs, attestation)
+    for absent in (made.read(theirs)["config"], *made.read(theirs)["layers"], attestation):
+        del files["blobs/" + absent["digest"].replace(":", "/")]
+    root = make_tree(tmp_path / "root", files)
+    assert "removed 1 attestation" in kpac(root, "--in-place", "--fail-under=100").stderr
+    made.files = contents(root)
+    hardened_image, other = made.manifests()
+    assert other == theirs and hardened_image["digest"] != ours["digest"]
+
+
+def test_after_a_kill_the_next_run_leaves_no_blob_that_nothing_uses(tmp_path):
+    made = Layout()
+    files = made.index(made.image("arm64", layer(LAYERS[1])))
+    kpac(whole := make_tree(tmp_path / "whole", files), "--in-place")
+    for step in itertools.count():
+        root = make_tree(tmp_path / str(step), files)
+        if not killed_at(step, [root, "--in-place"]):
+            break
+        kpac(root, "--in-place")
+        assert contents(root) == contents(whole), step
+    assert step > 6

@@ -7,9 +7,11 @@ import tempfile
 import pytest
 
 from tests.cli.helpers import hardened, kpac, make_tree, program, put, report
-from tests.containers.helpers import flipped, harden_and_check, refusal, shell
-from tests.containers.packages import make_rpm
+from tests.containers.helpers import flipped, harden_and_check, refusal, restored, shell
+from tests.containers.packages import SPEC, make_rpm
+from tests.support import debian
 from tests.support.cases import mostly_full
+from tests.support.guest import run_guest
 from tests.support.tools import require, run_tool
 
 VARIANTS = {
@@ -87,3 +89,28 @@ def test_signed_package_is_hardened_only_on_request(packages, tmp_path):
     assert "a.rpm: removed the package's signature" in said and "index files" in said
     assert rpm(tmp_path, "-K", root / "a.rpm").endswith(": digests OK\n")
     assert {each["package"] for each in report(root)["files"]} == {"sample:aarch64"}
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_format_6_with_its_own_rpm(tmp_path):
+    """That is from Debian's testing suite, and runs in the guest."""
+    root = debian.debian_root("rpm", "dash", "coreutils", "sed", "findutils", suite="forky")
+    make_tree(tmp_path, {"program": program(), "sample.spec": SPEC.encode()})
+    macros = "".join(f" --define '_{name} {tmp_path}'" for name in ("rpmdir", "topdir"))
+    build = f"rpmbuild -bb{macros} --define '_builddir /tmp' --define '_rpmformat 6' sample.spec"
+    made = run_guest(f"echo daemon:x:1: >/etc/group; {build}", root=root, cwd=tmp_path)
+    assert made.status == 0, made
+    (old,) = tmp_path.glob("aarch64/*.rpm")
+    harden_and_check(old, tmp_path)
+    restored(tmp_path / "first")
+    script = """
+        echo daemon:x:1: >/etc/group; rpm -qp --qf '%{RPMFORMAT}\\n' first
+        rpm -Kv --nosignature first restored
+        rpm -i --nodeps --noscripts --nosignature first
+        rpm -V --nosignature sample && '/opt/linked too' && cp /opt/setuid out
+    """
+    checked = run_guest(script, root=root, cwd=tmp_path)
+    assert checked.status == 0 and checked.text.startswith("6\n"), checked
+    assert checked.text.count(": OK") >= 6 and "BAD" not in checked.text, checked
+    assert (tmp_path / "out").read_bytes() == hardened()

@@ -84,6 +84,16 @@ def test_padded_image_keeps_its_size(image, fill):
     assert image.read_bytes()[MIB // 2 :] == fill * (MIB // 2)
 
 
+def test_a_sparse_lastlog_counts_for_little(tmp_path):
+    root = make_tree(tmp_path / "root", {"app": program(), "lastlog": b""})
+    os.truncate(root / "lastlog", 80 * MIB)
+    image = make_squashfs(tmp_path / "image", root)
+    assert "limit" in refusal(image, "--max-expanded=4M")
+    kpac(image, "--in-place", "--max-expanded=16M")
+    assert read(image) == hardened() and image.stat().st_size < MIB
+    assert f" {80 * MIB} " in run_tool("unsquashfs", "-lln", image)
+
+
 def test_what_would_be_lost_is_refused(image, tmp_path, monkeypatch):
     data = image.read_bytes()
     assert "other data after it" in refusal(put(image, data + b"an overlay"))

@@ -4,10 +4,13 @@ Compression and checksums would stop nearly every mutation at the door. So a sam
 before it is packed, and some samples get their checksums renewed afterwards.
 """
 
+import base64
 import gzip
 import hashlib
 import json
 import random
+import re
+import sqlite3
 import struct
 import tarfile
 import tempfile
@@ -19,6 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kpac_rewrite.containers.batch import process
+from kpac_rewrite.containers.formats.crc import crc32
 from kpac_rewrite.containers.formats.rpm_header import Header
 from kpac_rewrite.containers.jobs import Settings
 from kpac_rewrite.containers.kinds import detect
@@ -31,6 +35,7 @@ from kpac_rewrite.results import Results
 from tests.cli.helpers import make_tree, program, put
 from tests.containers import images, packages
 from tests.containers.helpers import make_cpio, make_deb, make_tar, make_zip, pipe
+from tests.containers.test_boot_path import make_fit
 from tests.fuzz.mutation import mutate
 from tests.support.tools import run_tool
 
@@ -48,7 +53,7 @@ class Sample:
         """Its parts are the stretches with anything in them, other than the program."""
         blank = self.data.replace(_program(), bytes(len(_program())))
         rows = (range(at, min(at + 32, len(blank))) for at in range(0, len(blank), 32))
-        self.parts = {"used": [row for row in rows if any(blank[row.start : row.stop])]}
+        self.parts = {"used": [row for row in rows if blank[row.start : row.stop].strip(b"\0\xff")]}
 
 
 def _program():
@@ -99,6 +104,68 @@ def _image(noise):
     return make_tar(files | {"manifest.json": json.dumps(docker).encode()})
 
 
+def _renew_ubifs(data):
+    data = bytearray(data)
+    for match in re.finditer(b"\x31\x18\x10\x06", data):
+        at, length = match.start(), int.from_bytes(data[match.start() + 16 :][:4], "little")
+        data[at + 4 : at + 8] = struct.pack("<I", crc32(data[at + 8 : at + length]))
+    return bytes(data)
+
+
+def _renew_ubi(data):
+    data = bytearray(data)
+    for at in (match.start() for match in re.finditer(b"UBI[#!]", data)):
+        data[at + 60 : at + 64] = struct.pack(">I", crc32(data[at : at + 60]))
+    return bytes(data)
+
+
+def _made_for_flash(directory, root, cpio):
+    def read(name):
+        return (directory / name).read_bytes()
+
+    images.make_fat(
+        directory / "fat", 128 << 10, *root.iterdir(), make_tree(directory / "d", {"e": b"e"})
+    )
+    images.make_erofs(directory / "erofs", root, "-zlz4", "-Enosbcrc")
+    images.make_ubifs(directory / "ubifs", root, unit=8, block=16256, most=40)
+    images.make_ubi(directory / "ubi", {"a": {"image": directory / "cpio"}})
+    run_tool("img2simg", directory / "ext", directory / "simg")
+    run_tool("mkimage", "-A", "arm64", "-T", "multi", "-d", "cpio:cpio", "legacy", cwd=directory)
+    fits = [make_fit(make_tree(directory / f"fit{n}", {}), cpio, *["-E"] * n) for n in (0, 1)]
+    apk = zlib.decompress(packages.make_apk_3({"a/app": _program(), "b/c": "a/app"})[4:], -15)
+    run_tool("bmaptool", "create", "-o", directory / "bmap", directory / "ext")
+    hashed = base64.b64encode(hashlib.sha1(_program()).digest())
+    rpm = ["rpm", f"--dbpath={directory}/db", "--justdb", "--nodeps", "--noscripts", "--ignorearch"]
+    run_tool(*rpm, "-i", directory / "w.ufdio")
+    with closing(sqlite3.connect(directory / "db/rpmdb.sqlite")) as database:
+        [(header,)] = database.execute("SELECT blob FROM Packages")
+
+    def installed(name):
+        return lambda data: make_tar({"opt/setuid": _program(), name: data})
+
+    def with_header(blob):
+        with closing(sqlite3.connect(":memory:")) as database:
+            database.execute("CREATE TABLE Sha1header (key, hnum)")
+            database.execute("CREATE TABLE Packages AS SELECT 1 AS hnum, ? AS blob", [blob])
+            return installed("var/lib/rpm/rpmdb.sqlite")(database.serialize())
+
+    return [
+        *(Sample(name, read(name)) for name in ("fat", "erofs", "simg", "legacy")),
+        *(Sample("fit", each.read_bytes()) for each in fits),
+        Sample("ubifs", read("ubifs"), _renew_ubifs),
+        Sample("ubi", read("ubi"), _renew_ubi),
+        Sample("sysupgrade", images.with_trailers(cpio, (1, b"{}"), (0, b"signature"))),
+        Sample("apk 3", apk),
+        Sample("bmap", read("bmap"), lambda text: make_tar({"a": read("ext"), "a.bmap": text})),
+        Sample(
+            "apk's database",
+            b"P:a\nF:opt\nR:setuid\nZ:Q1%s\n" % hashed,
+            installed("lib/apk/db/installed"),
+        ),
+        Sample("RPM's database", header, with_header),
+    ]
+
+
 def build(directory):
     files = {"app": _program(), "long" * 30: b"text"}
     root = make_tree(directory / "root", files)
@@ -124,6 +191,7 @@ def build(directory):
         directory / "holes",
     )
     sparse = [pipe(f"tar -Scf - -H {form} -C {directory} holes", b"") for form in ("gnu", "posix")]
+    made = _made_for_flash(directory, root, cpio)
     read = {name: (directory / name).read_bytes() for name in ("mbr", "gpt", "ext", "squashfs")}
     return [
         Sample("cpio", cpio),
@@ -140,6 +208,7 @@ def build(directory):
         Sample("zip64", (directory / "64.zip").read_bytes()),
         Sample("wheel", record, lambda r: make_zip(files | {"a-1.dist-info/RECORD": r})),
         Sample("stored", make_zip(files, zipfile.ZIP_STORED)),
+        *made,
         Sample("oci", bytes(range(256)), _image),
         *(Sample(n, d, _renew_gpt if n == "gpt" else bytes) for n, d in read.items()),
     ]
@@ -158,7 +227,7 @@ def make_case(samples, seed, number):
 def exercise(sample, data, epoch):
     """Whether it was accepted or refused. What was written must be readable in its turn."""
     rules = Rules(ignore=frozenset({"signed"}))
-    settings = Settings(rules=rules, epoch=epoch, max_expanded=64 << 20)
+    settings = Settings(rules=rules, epoch=epoch, max_expanded=64 << 20, grow=epoch and 1 << 20)
     with tempfile.TemporaryDirectory() as directory:
         source, target = f"{directory}/in", f"{directory}/out"
         Path(source).write_bytes(data)

@@ -99,6 +99,32 @@ def test_an_image_that_does_not_come_up(tmp_path, init, status, text):
     assert text in boot(root, *flags, status=status).stderr
 
 
+@pytest.mark.guest
+def test_a_service_that_dies_is_reported_and_a_command_that_says_no_is_not(tmp_path):
+    root = firmware(tmp_path / "root", "cat /absent; /daemon & /crashing; /S40network; true")
+    scripts = {
+        "daemon": "busybox sleep 1; exit 3",
+        "crashing": "kill -SEGV $$",
+        "S40network": "exit 1",
+    }
+    make_tree(root, {name: f"#!/bin/sh\n{text}\n".encode() for name, text in scripts.items()})
+    said = boot(root, status=1).stderr.removeprefix("kpac-rewrite: ").splitlines()
+    assert said == ["crashing was killed by SIGSEGV", "daemon exited with status 3"]
+    boot(root, "--may-fail=daemon", "--may-fail=cr*")
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_an_initramfs_that_finds_no_root_is_no_boot(tmp_path):
+    root = firmware(tmp_path / "root")
+    put(
+        root / "boot/initrd",
+        image("initramfs", firmware(tmp_path / "early"), tmp_path / "rd").read_bytes(),
+    )
+    said = boot(image("ext", root, tmp_path / "ext"), status=1).stderr
+    assert "init has not left the initramfs" in said
+
+
 def test_what_is_no_image_is_refused_before_any_boot(tmp_path):
     archive = put(tmp_path / "rootfs.tar", make_tar({"sbin/init": b"#!/bin/sh\n"}))
     assert f"{archive}: cannot be booted; name a directory" in boot(archive, status=3).stderr

@@ -172,6 +172,20 @@ def test_check_knows_a_patched_tree(tmp_path):
     assert "cpu_do_switch_mm" in result.stdout and "its own files differ" in result.stdout
 
 
+def test_apply_patches_a_tree_once_and_one_that_does_not_fit_never(tmp_path):
+    files = excerpt("6.12")
+    expected = tree.patched_files(linux_tree("6.12"), patch.hooks("6.12")) | patch.new_files()
+    for said in ("now has the patch", "has this patch already"):
+        result = command(
+            "--apply", write(tmp_path / "a", files) if "now" in said else tmp_path / "a"
+        )
+        assert result.exit_code == 0 and said in result.stdout
+        assert tree.read_files(tmp_path / "a", expected) == expected
+    files[CONTEXT] = files[CONTEXT].replace(b"/* SW PAN", b"/* PAN")
+    assert command("--apply", write(tmp_path / "b", files)).exit_code == 1
+    assert tree.read_files(tmp_path / "b", [*files, *expected]) == files
+
+
 def test_check_refuses_what_is_no_tree(tmp_path):
     result = command("--check", tmp_path)
     assert result.exit_code == 3 and "not a Linux source tree" in result.stderr

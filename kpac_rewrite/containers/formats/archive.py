@@ -8,7 +8,7 @@ firmware, then a compressed one, then a boot configuration.
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
@@ -22,6 +22,7 @@ from .compression import Codec, codec_of
 from .entry import Dialect, Entry
 
 _HEAD = 512
+_TAR_END = 1024
 _BOOTCONFIG = b"#BOOTCONFIG\n"
 _PIXZ_INDEX = (0xDBAE14D62E324CA6).to_bytes(8, "little")
 _EXTENT_MEMORY = 128
@@ -83,8 +84,16 @@ class Archive(Format):
             return probe.compression != "lzma"
         return _dialect_of(probe.plain.lstrip(b"\0")) is not None
 
-    def __init__(self, view: View | Expansion, budget: Budget, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        view: View | Expansion,
+        budget: Budget,
+        stack: ExitStack,
+        dialect_of: Callable[[bytes], Dialect | None] = lambda _: None,
+    ) -> None:
+        """`dialect_of` may know a further one by its first bytes."""
         self._view, self._budget, self._stack = view, budget, stack
+        self._further_dialect = dialect_of
         self._parts: list[_Part] = []
         offset = 0
         while view.read(offset, 1):
@@ -178,10 +187,12 @@ class Archive(Format):
                     for piece in self._edited(part, volume.dialect, entry, edits[entry], writing):
                         growth += len(piece)
                         yield piece
-            yield from chunks(part.plain, volume.entries[-1].end, volume.end)
             # Zeros would end a tar file that is meant to run on into the next, as apk's do.
-            if volume.end > volume.entries[-1].end:
-                yield bytes(-growth % volume.dialect.record)
+            if zeros := volume.end - volume.entries[-1].end:
+                ending = min(zeros, _TAR_END * isinstance(volume.dialect, tar.Tar))
+                padding = (zeros - ending) % volume.dialect.record
+                yield from chunks(part.plain, volume.entries[-1].end, volume.end - padding)
+                yield bytes((padding - growth) % volume.dialect.record)
 
     def _edited(
         self, part: _Part, dialect: Dialect, entry: Entry, member: Member | None, writing: Writing
@@ -205,13 +216,16 @@ class Archive(Format):
             if (entry.end - entry.start) % dialect.alignment == 0:  # It was padded.
                 yield bytes(-sum(length for _, length in extents) % dialect.alignment)
 
+    def _dialect_of(self, head: bytes) -> Dialect | None:
+        return self._further_dialect(head) or _dialect_of(head)
+
     def _read_part(self, start: int) -> _Part:
         view = self._view
         self._budget.spend(MEMBER_COST)
         head = view.read(start, _HEAD)
         codec = codec_of(head)
         # The first bytes can pass for both. They cannot be decompressed by chance.
-        if codec and (_dialect_of(head) is None or codec.peek(view, _HEAD, start)):
+        if codec and (self._dialect_of(head) is None or codec.peek(view, _HEAD, start)):
             return self._read_compressed(start, codec)
         if volumes := self._read_volumes(view, start):
             return _Part(start, volumes[-1].end, view, None, volumes)
@@ -247,7 +261,7 @@ class Archive(Format):
 
     def _read_volumes(self, plain: Readable, offset: int) -> list[_Volume]:
         volumes: list[_Volume] = []
-        while dialect := _dialect_of(head := plain.read(offset, _HEAD)):
+        while dialect := self._dialect_of(head := plain.read(offset, _HEAD)):
             if volumes and (codec := codec_of(head)) and codec.peek(plain, 1, offset):
                 break
             entries = []

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import re
+import zlib
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..container import Names, Probe
+from ..files import ELF_MAGIC
+from ..views import View, tail
 from . import tar
 
 
@@ -16,10 +21,13 @@ class Closed(NamedTuple):
 _BEFORE_IMAGE = "harden the root directory before it is made into an image"
 _REPACK = "unpack it, harden what it holds and pack it again"
 
-FAT = Closed("a FAT file system", _BEFORE_IMAGE)
 INSTALLER = Closed("a script with an archive appended", "harden its files before they go into it")
-_U_BOOT = Closed("a U-Boot image", "harden its contents before running mkimage")
-_U_BOOT_TYPE, _U_BOOT_SCRIPT, _U_BOOT_DEVICE_TREE = slice(30, 31), b"\6", b"\x08"
+_RAUC = Closed("an encrypted RAUC bundle", "harden its images before they are bundled")
+_OSTREE = Closed("a compressed OSTree object", "harden the tree before it is committed")
+_UNIFIED = Closed("a unified kernel image", "harden its initramfs before running ukify")
+_BLOCK = 4096
+_RAMDISK = "harden its ramdisk before mkbootimg"
+_OSTREE_NAME = re.compile(r"(?:^|/)[0-9a-f]{2}/[0-9a-f]{62}\.filez$")
 _TO_RAW = "convert it with `qemu-img convert -O raw`"
 _CONDA = Closed("a conda package", "harden its files in the recipe's build script")
 _PACMAN = Closed("a pacman package", "harden the files in its package() function")
@@ -42,13 +50,10 @@ _BY_NAMES = {
 }
 _BY_MAGIC = (
     (0, b"sqsh\0", Closed("a big-endian SquashFS image", _BEFORE_IMAGE)),
-    (0, b"UBI#\1", Closed("a UBI image", _BEFORE_IMAGE)),
-    (0, b"\x31\x18\x10\x06", Closed("a UBIFS image", _BEFORE_IMAGE)),
     (0, b"\x85\x19\x03\x20", Closed("a JFFS2 image", _BEFORE_IMAGE)),
     (0, b"\x85\x19\x01\xe0", Closed("a JFFS2 image", _BEFORE_IMAGE)),
     (0, b"\x45\x3d\xcd\x28", Closed("a cramfs image", _BEFORE_IMAGE)),
     (0, b"XFSB\0", Closed("an XFS image", _BEFORE_IMAGE)),
-    (1024, b"\xe2\xe1\xf5\xe0", Closed("an EROFS image", _BEFORE_IMAGE)),
     (1024, b"\x10\x20\xf5\xf2", Closed("an F2FS image", _BEFORE_IMAGE)),
     (0x10040, b"_BHRfS_M", Closed("a Btrfs image", _BEFORE_IMAGE)),
     (0x8001, b"CD001\1", Closed("an ISO 9660 image", _BEFORE_IMAGE)),
@@ -62,11 +67,14 @@ _BY_MAGIC = (
     (0, b"conectix", Closed("a VHD image", _TO_RAW)),
     (0, b"vhdxfile", Closed("a VHDX image", _TO_RAW)),
     (64, b"\x7f\x10\xda\xbe", Closed("a VDI image", _TO_RAW)),
-    (0, b"\x3a\xff\x26\xed", Closed("an Android sparse image", "convert it with simg2img")),
-    (0, b"ANDROID!", Closed("an Android boot image", "harden its ramdisk before mkbootimg")),
-    (0, b"ADB.pckg", Closed("an apk package of version 3", _REPACK)),
-    (0, b"ADBd", Closed("an apk package of version 3", _REPACK)),
-    (0, b"ADBc", Closed("an apk package of version 3", _REPACK)),
+    (0, b"ANDROID!", Closed("an Android boot image", _RAMDISK)),
+    (0, b"VNDRBOOT", Closed("an Android vendor_boot image", _RAMDISK)),
+    (4096, b"gDla4\0\0\0", Closed("an Android super image", "harden its images before lpmake")),
+    (
+        0,
+        b"CrAU\0\0\0\0",
+        Closed("an Android update's payload", "harden the images that it is made of"),
+    ),
     (0, b"7z\xbc\xaf\x27\x1c", Closed("a 7-Zip archive", _REPACK)),
     (0, b"Rar!\x1a\x07", Closed("a RAR archive", _REPACK)),
     (0, b"MSCF\0\0\0\0", Closed("a cabinet archive", _REPACK)),
@@ -83,12 +91,10 @@ def recognise(probe: Probe) -> Closed | None:
     head = probe.head
     if probe.compression is not None or tar.recognises(head):
         return None  # Any magic number can turn up further in.
-    if head[510:512] == b"\x55\xaa" and (head[54:58] == b"FAT1" or head[82:87] == b"FAT32"):
-        return FAT
-    if head.startswith(b"\x27\x05\x19\x56"):
-        return None if head[_U_BOOT_TYPE] in (_U_BOOT_SCRIPT, _U_BOOT_DEVICE_TREE) else _U_BOOT
-    if head.startswith(b"\xd0\x0d\xfe\xed") and b"\0\0\0\1images\0" in head[:4096]:
-        return _U_BOOT  # FIT: a device tree with a node of images.
+    if head.startswith(b"MZ") and all(
+        name in head[:4096] for name in (b".linux\0\0", b".initrd\0")
+    ):
+        return _UNIFIED
     return next((each for at, magic, each in _BY_MAGIC if head.startswith(magic, at)), None)
 
 
@@ -96,3 +102,18 @@ def by_names(names: Names) -> Closed | None:
     """What an open archive really is, if a change would leave checksums in it stale."""
     found = (each for starts, each in _BY_NAMES.items() if all(map(names.any_starts_with, starts)))
     return next(found, None)
+
+
+def without_magic(name: str, contents: View, is_quick_to_read: bool) -> Closed | None:
+    """OSTree's objects are deflated after a header. RAUC appends a signature and its length."""
+    if _OSTREE_NAME.search(name):
+        start = 8 + int.from_bytes(contents.read(0, 4))
+        with suppress(zlib.error):
+            plain = zlib.decompressobj(-zlib.MAX_WBITS).decompress(contents.read(start, _BLOCK), 4)
+            return _OSTREE if plain == ELF_MAGIC or start > contents.size else None
+        return _OSTREE
+    if is_quick_to_read and contents.size > _BLOCK:
+        start = contents.size - 8 - int.from_bytes(tail(contents, 8))
+        if start > 0 and not start % _BLOCK and contents.read(start, 2) == b"\x30\x82":
+            return _RAUC
+    return _RAUC if name.endswith(".raucb") else None

@@ -185,7 +185,7 @@ def _bzip2(head: bytes, writing: Writing) -> _Compressor:
     return bz2.BZ2Compressor(min(writing.level or int(head[3:4]), 9))
 
 
-def _zstd_module() -> Any:
+def zstd_module() -> Any:
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
@@ -194,14 +194,14 @@ def _zstd_module() -> Any:
 
 
 def _unzstd() -> _Decompressor:
-    zstd = _zstd_module()
+    zstd = zstd_module()
     options = {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_LOG}
     stream: _Decompressor = zstd.ZstdDecompressor(options=options)
     return stream
 
 
 def _zstd(head: bytes, writing: Writing) -> _Compressor:
-    zstd = _zstd_module()
+    zstd = zstd_module()
     parameter = zstd.CompressionParameter
     options = {parameter.compression_level: writing.level or 9, parameter.checksum_flag: 1}
     # Any number of workers above none gives the same bytes. Not every build has them.
@@ -277,10 +277,11 @@ class _Lz4Legacy:
 BZIP2 = Codec("bzip2", tuple(b"BZh%d1AY" % level for level in range(1, 10)), _bunzip2, _bzip2)
 DEFLATE = Codec("deflate", (b"",), lambda: _Gunzip(-zlib.MAX_WBITS), _deflate)
 """As in a zip archive. It has no magic number."""
+ZSTD = Codec("zstd", (b"\x28\xb5\x2f\xfd", *_ZSTD_SKIPPABLE), _unzstd, _zstd)
 _CODECS = (
     Codec("gzip", (b"\x1f\x8b\x08",), _Gunzip, _gzip),
     Codec("xz", (b"\xfd7zXZ\0",), _unlzma, _xz),
-    Codec("zstd", (b"\x28\xb5\x2f\xfd", *_ZSTD_SKIPPABLE), _unzstd, _zstd),
+    ZSTD,
     BZIP2,
     Codec("lzma", (b"\x5d\0\0",), _unlzma, _lzma),
     Codec("lz4", (b"\x04\x22\x4d\x18",), _unlz4, _Lz4),

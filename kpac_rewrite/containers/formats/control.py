@@ -15,9 +15,10 @@ from dataclasses import fields as fields_of
 from ...errors import KpacError, MalformedError
 from ...options import Hardening, kernel_option
 from ...version import __version__
-from .. import dpkg
 from ..budget import Budget
 from ..container import Container, Member, Writing, mismatch, read_small
+from ..databases import dpkg
+from ..databases.lines import Line
 from ..views import Bytes, Spool, View, digest
 from . import preinst, tar
 from .archive import Archive
@@ -39,7 +40,7 @@ class ControlledPackage(Container):
             raise MalformedError("the package has no control file")
         self._fields = self._read("control")
         self.members, self.names = self._data.members, self._data.names
-        self._listed: dict[str, dict[str, list[dpkg.Line]]] = {}
+        self._listed: dict[str, dict[str, list[Line]]] = {}
         for listing in filter(self._files.__contains__, _LISTINGS):
             by_name = self._listed[listing] = {}
             for line in dpkg.lines(listing, self._files[listing].contents):
@@ -116,16 +117,13 @@ class ControlledPackage(Container):
             size += sum(new - old for old, new in sizes)
         return b"%s%d%s" % (self._fields[: field.start(1)], size, self._fields[field.end(1) :])
 
-    def _lines(self, listing: str, member: Member) -> list[dpkg.Line]:
+    def _lines(self, listing: str, member: Member) -> list[Line]:
         return [line for name in member.names for line in self._listed[listing].get(name, ())]
 
     def _renewed_listing(self, listing: str) -> View:
-        checksums: dict[dpkg.Line, str] = {}
-        for member in self.members:
-            if member.new is not None:
-                new = digest(_LISTINGS[listing], member.new)
-                checksums |= dict.fromkeys(self._lines(listing, member), new)
-        return dpkg.renewed(listing, self._files[listing].contents, checksums)
+        changed = ((member, member.new) for member in self.members if member.new is not None)
+        contents = {line: new for member, new in changed for line in self._lines(listing, member)}
+        return dpkg.renewed(listing, self._files[listing].contents, contents)
 
 
 def _field(fields: bytes, name: bytes) -> re.Match[bytes] | None:

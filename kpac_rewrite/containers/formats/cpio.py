@@ -19,6 +19,7 @@ from .entry import MAX_HEADER, Entry, normal_name
 _TRAILER = b"TRAILER!!!"
 _WITH_CHECKSUMS = b"070702"
 _PATH_MAX = 4096
+_SPECIAL = (stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO, stat.S_IFSOCK)
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,14 @@ class Cpio:
             if name_size > MAX_HEADER:
                 raise MalformedError(f"a cpio name is longer than {MAX_HEADER:,} bytes")
             name = read_exactly(view, start + length, name_size).partition(b"\0")[0]
+            mode, target = self._get(header, "mode"), None
+            if stat.S_IFMT(mode) in _SPECIAL and self.base != 16 and self._get(header, "rdev") == 1:
+                size = 0  # HP's dialects have a device's number there.
             data = start + self._padded(length + name_size)
             end = data + self._padded(size)
             read_exactly(view, end - 1, 1)
             has_checksum = self.magic == _WITH_CHECKSUMS
             linked = self._get(header, "nlink") > 1
-            mode, target = self._get(header, "mode"), None
             if stat.S_ISLNK(mode) and size <= _PATH_MAX:
                 target = view.read(data, size).rstrip(b"\0").decode("utf-8", "surrogateescape")
             yield Entry(
@@ -126,8 +129,9 @@ _ODC = _fields(magic=6, dev=6, ino=6, mode=6, uid=6, gid=6, nlink=6, rdev=6, mti
 _BINARY = _fields(magic=2, dev=2, ino=2, mode=2, uid=2, gid=2, nlink=2, rdev=2, mtime=4, namesize=2,
                   filesize=4)
 # fmt: on
+NEWC = Cpio(b"070701", _NEW, 16, 4)
 _DIALECTS = (
-    Cpio(b"070701", _NEW, 16, 4),
+    NEWC,
     Cpio(b"070702", _NEW, 16, 4),
     Cpio(b"070707", _ODC, 8, 1),
     Cpio(b"\xc7\x71", _BINARY, 256, 2),

@@ -1,73 +1,51 @@
 """Disk images with an MBR or a GPT. The members are the partitions, numbered as Linux numbers them.
 
-A partition keeps its place and size, so the tables, and boot loaders between the partitions, are
-copied without being understood any further.
+A partition keeps its place and size, and all around it is copied, unless --grow lets it be larger.
+It then takes the blank space that follows it, and if that is too little, all later ones move up.
 """
 
 from __future__ import annotations
 
-import struct
-import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from typing import NamedTuple
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from itertools import pairwise
 
 from ...errors import MalformedError
 from ..budget import MEMBER_COST, Budget
-from ..container import Format, Member, Probe, Role, Writing, too_full
-from ..views import Bytes, Sink, Slice, View, copy, read_exactly, skip_zeros
-from . import ext, squashfs, verity
+from ..container import Format, Member, Probe, Role, Writing
+from ..room import NoRoomError, too_full
+from ..views import Bytes, Sink, Slice, Spool, View, copy, skip_zeros
+from . import erofs, ext, fat, squashfs, verity
+from .partitions import REPAIR, SECTOR, Moves, Partition, Table, has_table
 
-_SECTOR = 512
-_MBR_ENTRY = struct.Struct("<B3xB3xII")  # Status, type, first sector and number of sectors.
-_MBR_ENTRIES, _MBR_MAGIC = slice(446, 510), slice(510, 512)
-_EXTENDED, _PROTECTIVE = (0x05, 0x0F, 0x85), 0xEE
-_FIRST_LOGICAL, _MAX_PARTITIONS = 5, 256
-# Size and CRC of the header; then sector, number, size and CRC of the entries.
-_GPT_HEADER = struct.Struct("<12xII52xQIII")
-_GPT_ENTRY = struct.Struct("<16s16xQQ")  # Type, first sector and last sector.
-_MAX_GPT_ENTRIES = 1 << 20
-_REPAIR = "repair the partition table, as with `sfdisk` or `sgdisk`"
-
-
-class _Partition(NamedTuple):
-    number: int
-    start: int
-    end: int
-
-    @property
-    def name(self) -> str:
-        return f"partition{self.number}"
+_GRAIN = 1 << 20
+_ERASE_BLOCK = 4 << 20  # That of a card. Partitions that move stay aligned to it.
 
 
 class Disk(Format):
     kind = "disk"
+    is_tight = True
 
     @staticmethod
     def recognises(probe: Probe) -> bool:
-        """Boot code ends in the same two bytes, so the entries must make sense too."""
-        head = probe.head
-        if probe.compression or len(head) <= _SECTOR or head[_MBR_MAGIC] != b"\x55\xaa":
-            return False
-        entries = list(_MBR_ENTRY.iter_unpack(head[_MBR_ENTRIES]))
-        is_sane = all(status in (0, 0x80) for status, *_ in entries)
-        return is_sane and any(kind and first and count for _, kind, first, count in entries)
+        return probe.compression is None and has_table(probe.head)
 
     def __init__(self, view: View, budget: Budget, stack: ExitStack) -> None:
-        self._view = view
-        is_gpt = any(kind == _PROTECTIVE for _, kind, _, _ in _mbr_entries(view, 0))
-        self._partitions: dict[_Partition, Member] = {}
-        for each in sorted(_gpt(view) if is_gpt else _mbr(view), key=lambda each: each.start):
+        self._view, self._table = view, Table(view)
+        self._partitions: dict[Partition, Member] = {}
+        for before, each in pairwise([None, *self._table.partitions]):
+            assert each is not None
             budget.spend(MEMBER_COST)
-            if not _SECTOR <= each.start < each.end:
-                raise MalformedError(f"{each.name} has an impossible place", _REPAIR)
-            if self._partitions and each.start < (last := next(reversed(self._partitions))).end:
-                raise MalformedError(f"{each.name} overlaps {last.name}", _REPAIR)
-            # An image may stop where its last file system does. That tells if it was cut short.
-            if each.start >= view.size:
+            if not SECTOR <= each.start < each.end:
+                raise MalformedError(f"{each.name} has an impossible place", REPAIR)
+            if before and each.start < before.end:
+                raise MalformedError(f"{each.name} overlaps {before.name}", REPAIR)
+            # An image may stop where its last file system does, with empty partitions to come.
+            if each.start < view.size:
+                contents = Slice(view, each.start, min(each.end, view.size) - each.start)
+                self._partitions[each] = Member((each.name,), contents, Role.PARTITION)
+            elif self._table.backup or not self._partitions:
                 raise MalformedError(f"truncated: {each.name} starts beyond the end")
-            contents = Slice(view, each.start, min(each.end, view.size) - each.start)
-            self._partitions[each] = Member((each.name,), contents, Role.PARTITION)
         everything = self._partitions.values()
         sizes = [size for each in everything for size in _data_sizes(each.contents)]
         self._trees = [
@@ -85,24 +63,87 @@ class Disk(Format):
         if trees := self._trees_over(each for each in self.members if each.new is not None):
             for stale in (*trees, *self._signatures):
                 stale.new = Bytes(b"")
+        growth = {p: _lacking(p, m.new) for p, m in self._partitions.items() if m.new is not None}
+        for partition, lacks in growth.items():
+            if lacks and writing.grow is None:
+                raise too_full(partition.name, lacks)
+        if not any(growth.values()):
+            return self._write(sink, Moves(int, int))
+        with closing(Spool()) as image:
+            moves = self._making_room(growth)
+            self._write(image, moves)
+            for offset, data in self._table.moved(moves):
+                image.put(offset, data)
+            copy(image, sink)
+
+    def _write(self, sink: Sink, moves: Moves) -> None:
+        view, written = self._view, 0
+
+        def add(source: View, start: int, end: int, place: int) -> None:
+            """Less its first bytes, if a partition has grown over those."""
+            nonlocal written
+            start, place = start + max(0, written - place), max(place, written)
+            if start < end:
+                sink.skip(place - written)
+                copy(source, sink, start, end)
+                written = place + end - start
+
         done = 0
         for partition, member in self._partitions.items():
-            if member.new is None:
-                continue
-            size = min(member.new.size, room := partition.end - partition.start)
-            # An archive drags the partition's free space along. Some zeros may be its own.
-            if member.new.size > room and skip_zeros(member.new, room - 1024) < member.new.size:
-                remedy = "make it larger, or leave files out with --exclude"
-                raise too_full(partition.name, member.new.size - room, remedy)
-            copy(self._view, sink, done, partition.start)
-            copy(member.new, sink, 0, size)
-            done = partition.start + max(size, member.contents.size)
-            sink.skip(done - partition.start - size)
-        copy(self._view, sink, min(done, self._view.size))
+            start, new = moves.start(partition.start), member.new or member.contents
+            add(view, done, partition.start, moves.start(done))
+            add(new, 0, min(new.size, moves.end(partition.end) - start), start)
+            done = partition.end
+        add(view, done, view.size, moves.start(done))
+        sink.skip(max(0, moves.end(view.size) - written))
+
+    def _making_room(self, lacking: dict[Partition, int]) -> Moves:
+        """Partitions that had one size and type keep one size, since they may be A/B slots."""
+        partitions, view = self._table.partitions, self._view
+        slots: dict[tuple[int, int | bytes], int] = {}
+        for each, lacks in lacking.items():
+            key = each.end - each.start, each.type
+            slots[key] = max(slots.get(key, 0), lacks + -lacks % _GRAIN)
+        starts = [each.start for each in partitions]
+        starts += [*(each.start for each in self._table.structures), view.size]
+        ends, shifts = {}, {}
+        for each in partitions:
+            if growth := slots.get((each.end - each.start, each.type), 0):
+                following = min((at for at in starts if at >= each.end), default=each.end)
+                blank = max(0, min(following, skip_zeros(view, each.end)) - each.end)
+                lacks = max(0, growth - blank)
+                ends[each.end], shifts[each.end] = growth, lacks + -lacks % _ERASE_BLOCK
+        self._check_nothing_else_moves(min((at for at in shifts if shifts[at]), default=view.size))
+
+        def start(offset: int) -> int:
+            return offset + sum(shift for at, shift in shifts.items() if at <= offset)
+
+        def end(offset: int) -> int:
+            inside = (start(at - 1) + 1 + growth for at, growth in ends.items() if at <= offset)
+            return max([start(offset - 1) + 1, *inside])
+
+        return Moves(start, end)
+
+    def _check_nothing_else_moves(self, offset: int) -> None:
+        """Whatever reads data outside the partitions finds it by its place."""
+        known = (range(each.start, each.end) for each in self._table.partitions)
+        pieces = sorted((*known, *self._table.structures), key=lambda piece: piece.start)
+        for piece in (*pieces, range(self._view.size, self._view.size)):
+            if (found := skip_zeros(self._view, offset)) < min(piece.start, self._view.size):
+                cause = f"the data at byte {found:,} is in no partition, and would have to move"
+                raise NoRoomError(cause, "build the image with larger partitions")
+            offset = max(offset, piece.stop)
 
     def _trees_over(self, members: Iterable[Member]) -> list[Member]:
         data = [member.contents for member in members]
         return [t for t in self._trees if any(_covers(t.contents, each) for each in data)]
+
+
+def _lacking(partition: Partition, new: View) -> int:
+    """An archive drags the partition's free space along. Some zeros may be its own."""
+    room = partition.end - partition.start
+    is_spare = not _data_sizes(new) and skip_zeros(new, max(0, room - 1024)) >= new.size
+    return 0 if is_spare else max(0, new.size - room)
 
 
 def _covers(tree: View, data: View) -> bool:
@@ -113,54 +154,6 @@ def _covers(tree: View, data: View) -> bool:
 
 def _data_sizes(partition: View) -> list[int]:
     """What a hash tree may have been made for: the file system in it, or all of it."""
-    size = ext.size_of(partition) or squashfs.size_of(partition)
+    sizes = (each.size_of(partition) for each in (ext, squashfs, erofs, fat))
+    size = next(filter(None, sizes), None)
     return [size, partition.size] if size else []
-
-
-def _mbr_entries(view: View, sector: int) -> list[tuple[int, ...]]:
-    table = read_exactly(view, sector * _SECTOR, _SECTOR)
-    return list(_MBR_ENTRY.iter_unpack(table[_MBR_ENTRIES]))
-
-
-def _mbr(view: View) -> Iterator[_Partition]:
-    for number, (_, kind, first, count) in enumerate(_mbr_entries(view, 0), 1):
-        if kind in _EXTENDED:
-            yield from _logical(view, first)
-        elif count:
-            yield _Partition(number, first * _SECTOR, (first + count) * _SECTOR)
-
-
-def _logical(view: View, extended: int) -> Iterator[_Partition]:
-    """A chain of tables. Each places a partition from itself, and the next table from the first."""
-    table, number = extended, _FIRST_LOGICAL
-    for _ in range(_MAX_PARTITIONS):
-        entries = [entry for entry in _mbr_entries(view, table) if entry[3]]
-        for _, kind, first, count in entries:
-            if kind not in _EXTENDED:
-                start = (table + first) * _SECTOR
-                yield _Partition(number, start, start + count * _SECTOR)
-                number += 1
-        links = [first for _, kind, first, _ in entries if kind in _EXTENDED]
-        if not links:
-            return
-        table = extended + links[0]
-    raise MalformedError("the chain of logical partitions has no end", _REPAIR)
-
-
-def _gpt(view: View) -> Iterator[_Partition]:
-    sector = next((size for size in (512, 4096) if view.read(size, 8) == b"EFI PART"), None)
-    if sector is None:
-        raise MalformedError("the GPT's header is missing", _REPAIR)
-    header = read_exactly(view, sector, sector)
-    size, crc, first, count, entry_size, entries_crc = _GPT_HEADER.unpack_from(header)
-    if size < _GPT_HEADER.size or zlib.crc32(header[:16] + bytes(4) + header[20:size]) != crc:
-        raise MalformedError("the GPT's header does not match its checksum", _REPAIR)
-    if entry_size < _GPT_ENTRY.size or count * entry_size > _MAX_GPT_ENTRIES:
-        raise MalformedError(f"the GPT has {count:,} entries of {entry_size:,} bytes", _REPAIR)
-    entries = read_exactly(view, first * sector, count * entry_size)
-    if zlib.crc32(entries) != entries_crc:
-        raise MalformedError("the GPT's entries do not match their checksum", _REPAIR)
-    for index in range(count):
-        kind, start, last = _GPT_ENTRY.unpack_from(entries, index * entry_size)
-        if any(kind):
-            yield _Partition(index + 1, start * sector, (last + 1) * sector)

@@ -2,7 +2,8 @@
 
 The output is a copy in which the changed blocks of each file are written anew, and the growth is
 allocated. No inode is made or freed, and only a file that keeps its size gets another time. e2fsck
-checks the input before the library sees it, and the output before anyone else does.
+checks the input before the library sees it, and the output before anyone else does. With --grow,
+resize2fs first enlarges the copy.
 """
 
 from __future__ import annotations
@@ -10,20 +11,21 @@ from __future__ import annotations
 import os
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from ... import scratch
 from ...errors import KpacError, MalformedError, UnsupportedError
 from ...outputs.metadata import SIGNED_ATTRIBUTES
 from ...outputs.times import member_time
 from ..budget import Budget
 from ..builtin import LeftAlone, Rule, unopened
-from ..container import Format, Member, MissingToolError, Names, Probe, Writing, too_full
+from ..container import Format, Member, MissingToolError, Names, Probe, Writing
+from ..room import require_free, too_full
 from ..views import CHUNK, Bytes, Sink, Spool, View, copy, on_disk
 from . import libext2fs, tools, verity
 from .libext2fs import FileSystem, NoFreeBlockError
+from .padding import copy_after
 
 _SUPERBLOCK = 1024
 """Its offset, and its size."""
@@ -32,13 +34,14 @@ _MAGIC = b"\x53\xef"
 _HISTORY = slice(0x30, 0x34), slice(0x178, 0x180), slice(0x274, 0x275)
 _STATE, _CHECKSUM = 0x3A, 0x3FC
 _COMPAT_EXT_ATTR = 0x8
-_INCOMPAT_RECOVER, _INCOMPAT_64BIT = 0x4, 0x80
+_INCOMPAT_RECOVER, _INCOMPAT_EXTENTS, _INCOMPAT_64BIT = 0x4, 0x40, 0x80
 _RO_METADATA_CSUM, _RO_ORPHAN_PRESENT = 0x400, 0x10000
 _RO_UNSUPPORTED = {
     0x100: ("quota", "turn it off with `tune2fs -O ^quota`, and on again afterwards"),
     0x4000: ("shared_blocks", "unshare them with `e2fsck -E unshare_blocks`"),
 }
 _ENCRYPT_FL, _VERITY_FL = 0x800, 0x100000
+_GRAIN = 1 << 20
 _REPAIR = "repair it with `e2fsck -f`"
 
 
@@ -46,6 +49,9 @@ class _Superblock(NamedTuple):
     block_size: int
     blocks: int
     free_blocks: int
+    reserved_blocks: int
+    """Free ones that only root may take."""
+    cluster_blocks: int
     is_clean: bool
     """Linux clears this while it has one without a journal mounted for writing."""
     compat: int
@@ -58,7 +64,9 @@ class _Superblock(NamedTuple):
         raw = head[_SUPERBLOCK : 2 * _SUPERBLOCK]
         if len(raw) < _SUPERBLOCK or raw[0x38:0x3A] != _MAGIC:
             return None
-        blocks, free, first_block, log_size = struct.unpack_from("<4xI4xI4xII", raw)
+        blocks, reserved, free, first_block, log_size, log_cluster = struct.unpack_from(
+            "<4x3I4x3I", raw
+        )
         revision, compat, incompat, ro_compat = struct.unpack_from("<I12xIII", raw, 0x4C)
         if first_block > 1 or log_size > 6 or revision > 1:
             return None
@@ -66,14 +74,44 @@ class _Superblock(NamedTuple):
             blocks_high, free_high = struct.unpack_from("<I4xI", raw, 0x150)
             blocks, free = blocks | blocks_high << 32, free | free_high << 32
         return cls(
-            1024 << log_size, blocks, free, bool(raw[_STATE] & 1), compat, incompat, ro_compat
+            block_size=1024 << log_size,
+            blocks=blocks,
+            free_blocks=free,
+            reserved_blocks=reserved,
+            cluster_blocks=1 << min(max(0, log_cluster - log_size), 20),
+            is_clean=bool(raw[_STATE] & 1),
+            compat=compat,
+            incompat=incompat,
+            ro_compat=ro_compat,
         )
+
+    @classmethod
+    def of(cls, view: View) -> _Superblock:
+        found = cls.parse(view.read(0, 2 * _SUPERBLOCK))
+        assert found is not None
+        return found
+
+    @property
+    def size(self) -> int:
+        return self.blocks * self.block_size
+
+    @property
+    def free(self) -> int:
+        return self.free_blocks * self.block_size
+
+    @property
+    def available(self) -> int:
+        """The bytes that `df` gives. Linux keeps back a fiftieth for extents, up to a limit."""
+        kept = min(self.blocks // 50, 4096 * self.cluster_blocks) * bool(
+            self.incompat & _INCOMPAT_EXTENTS
+        )
+        return (self.free_blocks - self.reserved_blocks - kept) * self.block_size
 
 
 def size_of(view: View) -> int | None:
     """What the file system takes, if there is one."""
     superblock = _Superblock.parse(view.read(0, 2 * _SUPERBLOCK))
-    return superblock.blocks * superblock.block_size if superblock else None
+    return superblock.size if superblock else None
 
 
 class _File(View):
@@ -93,15 +131,15 @@ class _File(View):
 
 class Ext(Format):
     kind = "ext"
+    is_tight = True
 
     @staticmethod
     def recognises(probe: Probe) -> bool:
         return probe.compression is None and _Superblock.parse(probe.head) is not None
 
     def __init__(self, view: View, budget: Budget, stack: ExitStack) -> None:
-        superblock = _Superblock.parse(view.read(0, 2 * _SUPERBLOCK))
-        assert superblock is not None
-        self._superblock, self._end = superblock, superblock.blocks * superblock.block_size
+        self._superblock = superblock = _Superblock.of(view)
+        self._end = superblock.size
         if self._end > view.size:
             raise MalformedError(f"truncated: the file system takes {self._end:,} bytes")
         is_open = (
@@ -129,12 +167,17 @@ class Ext(Format):
     def write(self, sink: Sink, writing: Writing) -> None:
         changes = [(m.contents, m.new) for m in self.members if m.new is not None]
 
+        before, grow = self._superblock, writing.grow or 0
+
         def renew_time(old: int) -> int:
             return member_time(old, None if writing.epoch is None else max(old, writing.epoch))
 
         with closing(Spool()) as image:
             writing.progress("packing", 0, 0)
             copy(self._view, image, 0, self._end)
+            if writing.grow is not None:
+                data, maps = self._needed(changes)
+                _enlarge(image, lambda s: max(data + maps - s.free, data + grow - s.available))
             try:
                 with closing(FileSystem(*image.place(), writable=True)) as system:
                     for done, (old, new) in enumerate(changes):
@@ -148,16 +191,22 @@ class Ext(Format):
                         if member.needs_new_time and isinstance(member.contents, _File):
                             system.change_time(member.contents.number, renew_time)
             except NoFreeBlockError:
-                remedy = "make it larger, as with resize2fs, or leave files out with --exclude"
-                raise too_full("the file system", self._lacking(changes), remedy) from None
+                lacks = sum(self._needed(changes)) - before.free
+                raise too_full("the file system", max(lacks, before.block_size)) from None
+            if writing.grow is None:
+                require_free(
+                    "the file system", before.size, before.free, _Superblock.of(image).free
+                )
+            else:
+                _enlarge(image, lambda superblock: grow - superblock.available)
             self._restore_history(image)
             if fault := _first_fault(*image.place()):
                 raise KpacError(f"e2fsck rejects the result ({fault})", "report it with this image")
             copy(image, sink)
         if self.signature:
-            sink.skip(self._view.size - self._end)
+            sink.skip(max(0, self._view.size - image.size))
         else:
-            copy(self._view, sink, self._end)
+            copy_after(self._view, self._end, image.size, sink)
 
     def _unsign(self, file: _File, system: FileSystem) -> None:
         for name in file.xattrs() if self._superblock.compat & _COMPAT_EXT_ATTR else ():
@@ -216,15 +265,16 @@ class Ext(Format):
                 if holds_old_end or ours[at : at + size] != theirs[at : at + size]:
                     yield start + at, ours[at : at + size]
 
-    def _lacking(self, changes: list[tuple[View, View]]) -> int:
-        """In bytes, allowing for the blocks that map the new ones."""
-        size, needed = self._superblock.block_size, 0
+    def _needed(self, changes: list[tuple[View, View]]) -> tuple[int, int]:
+        """The bytes of the new blocks, and the most that the blocks which map them can take."""
+        size, data, maps = self._superblock.block_size, 0, 0
         for old, new in changes:
             assert isinstance(old, _File)
             offsets = (offset for offset, _ in self._changed_blocks(old, new))
             blocks = sum(self._system.is_hole(old.number, offset // size) for offset in offsets)
-            needed += blocks + blocks // (size // 4) + 2
-        return max(1, needed - self._superblock.free_blocks) * size
+            data += blocks
+            maps += blocks // (size // 4) + 2 * self._superblock.cluster_blocks
+        return data * size, maps * size
 
     def _restore_history(self, image: Spool) -> None:
         old = self._view.read(_SUPERBLOCK, _SUPERBLOCK)
@@ -233,8 +283,28 @@ class Ext(Format):
             new[field] = old[field]
         if self._superblock.ro_compat & _RO_METADATA_CSUM:
             struct.pack_into("<I", new, _CHECKSUM, libext2fs.crc32c(bytes(new[:_CHECKSUM])))
-        with scratch.writing():
-            os.pwrite(image.place()[0], new, _SUPERBLOCK)
+        image.put(_SUPERBLOCK, new)
+
+
+def _enlarge(image: Spool, lacking: Callable[[_Superblock], int]) -> None:
+    """Until it lacks no bytes. Some of each step goes to its own tables, or is rounded away."""
+    size, descriptor = image.size, image.place()[0]
+    # The result must not depend on this host's clock, kernel or file system.
+    time = max(1, int.from_bytes(image.read(_SUPERBLOCK, _SUPERBLOCK)[_HISTORY[0]], "little"))
+    env = {"E2FSPROGS_FAKE_TIME": str(time), "RESIZE2FS_FORCE_LAZY_ITABLE_INIT": "1"}
+    env["UNIX_IO_NOZEROOUT"] = "1"
+    while (lacks := lacking(superblock := _Superblock.of(image))) > 0:
+        size += lacks + -(size + lacks) % _GRAIN
+        command = [tools.find("resize2fs", "e2fsprogs"), "-f", tools.path_of(descriptor)]
+        command.append(str(size // superblock.block_size))
+        with tools.running(command, descriptor, env=env) as tool:
+            if lines := tool.failure():
+                said = next(line for line in lines if not line.startswith("resize2fs 1"))
+                raise KpacError(
+                    f"resize2fs fails ({said})", "ask --grow for less, or make room in TMPDIR"
+                )
+        image.size = _Superblock.of(image).size
+        image.skip(0)
 
 
 def _first_fault(descriptor: int, offset: int) -> str | None:

@@ -33,6 +33,7 @@ from .entry import normal_name
 LAYOUT, INDEX = "oci-layout", "index.json"
 DOCKER_MANIFEST, DOCKER_TAGS = "manifest.json", "repositories"
 
+_ARM64 = ("arm64", "aarch64")
 _HEX = re.compile(r"[0-9a-f]{128}|[0-9a-f]{64}")
 _ALGORITHMS = {64: "sha256", 128: "sha512"}
 _IN_LAYOUT = re.compile(r"index\.json|blobs(/[^/]+){0,2}")
@@ -111,6 +112,10 @@ class Images(Listing):
             if plain_digest(_ALGORITHMS[len(stated)], member.contents)[0] != stated:
                 raise mismatch(member.names[0], "its digest in the image's configuration")
 
+    def needs(self, name: str) -> bool:
+        """Whether the index leads to a file."""
+        return name in self.used or any(name in each.files for each in self._statements.values())
+
     def renew(self, writing: Writing) -> Changes:
         changes = Changes()
         sizes: dict[str, int] = {}
@@ -167,20 +172,28 @@ class Images(Listing):
         for descriptor in index["manifests"] or ():
             blob = _blob(descriptor)
             # `docker save` lists every platform, and holds only those that were pulled.
-            if blob not in self._files:
-                self._absent.append(blob)
-            if blob not in self._files or blob in self.used:
+            if blob in self.used:
                 continue
-            document = self._load(blob)
+            document = self._load(blob) if blob in self._files else {}
             if statement := _statement(descriptor, document):
                 self._statements[_described(descriptor)] = statement
+                continue
+            if blob not in self._files:
+                self._absent.append(blob)
                 continue
             self.used.add(blob)
             if "manifests" in document:
                 self._read_index(blob, document)
                 continue
             layers = [(_blob(each), each) for each in document["layers"] or ()]
-            if self._read_image(_blob(document["config"]), layers):
+            config = _blob(document["config"])
+            platform = (descriptor.get("platform") or {}).get("architecture", _ARM64[0])
+            if (
+                config not in self._files and platform not in _ARM64
+            ):  # Only its manifest was pulled.
+                self._absent.append(config)
+                self.used.update(dict(layers))
+            elif self._read_image(config, layers):
                 self._documents[blob] = document
         self._documents[name] = index
 
@@ -201,7 +214,7 @@ class Images(Listing):
             architecture = config["architecture"]
         except (KeyError, TypeError, ValueError):
             architecture = None  # Not an image: a layout can hold anything.
-        if architecture not in ("arm64", "aarch64"):
+        if architecture not in _ARM64:
             self._foreign.update(dict(layers))
             self._leave_alone(config_name, architecture)
             return False

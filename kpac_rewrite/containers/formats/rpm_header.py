@@ -11,11 +11,11 @@ rpm has no command that edits one, and its Python module is not on PyPI.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ...errors import KpacError, MalformedError
-from ..views import View, read_exactly
+from ..views import Bytes, View, read_exactly
 
 _MAGIC = b"\x8e\xad\xe8\x01\0\0\0\0"
 _INTRO, _ENTRY = struct.Struct(">8sII"), struct.Struct(">IIiI")
@@ -87,13 +87,20 @@ class Header:
             raw = "".join(f"{each}\0" for each in strings).encode("utf-8", "surrogateescape")
             self._values[tag] = _Value(self._values[tag].type, len(strings), raw)
 
+    def add_string(self, tag: int, string: str) -> None:
+        self._values[tag] = _Value(_STRINGS[0], 1, string.encode() + b"\0")
+
+    def move(self, tags: Mapping[int, int]) -> None:
+        """Give other tags to those of these that are there."""
+        self._values = {tags.get(tag, tag): value for tag, value in self._values.items()}
+
     def remove(self, tags: Iterable[int]) -> None:
         for tag in tags:
             self._values.pop(tag, None)
 
-    def pack(self) -> bytes:
-        """As rpm lays it out: by tag, with each number aligned to its size."""
-        table, store = bytearray(), bytearray()
+    def pack(self, before: bytes = b"") -> bytes:
+        """As rpm lays it out: by tag, with each number aligned to its size, after these bytes."""
+        table, store = bytearray(), bytearray(before)
         for tag, value in sorted(self._values.items()):
             store += bytes(-len(store) % struct.calcsize(_INTEGERS.get(value.type, "B")))
             table += _ENTRY.pack(tag, value.type, len(store), value.length)
@@ -101,7 +108,40 @@ class Header:
         if self._region_tag is not None:
             table[:0] = _ENTRY.pack(self._region_tag, _BIN, len(store), _ENTRY.size)
             store += _ENTRY.pack(self._region_tag, _BIN, -len(table), _ENTRY.size)
-        return _INTRO.pack(_MAGIC, len(table) // _ENTRY.size, len(store)) + table + store
+        return _with_intro(table, store)
+
+
+def parted(blob: bytes) -> tuple[Header, Header] | None:
+    """An installed package's own header, which is the region, and the tags that follow that."""
+    whole = Header(Bytes(_MAGIC + blob), 0).original
+    _, tags, _ = _INTRO.unpack_from(whole)
+    table, store = (
+        whole[_INTRO.size :][: tags * _ENTRY.size],
+        whole[_INTRO.size + tags * _ENTRY.size :],
+    )
+    tag, _, end, _ = _ENTRY.unpack_from(table.ljust(_ENTRY.size))
+    if tag not in _REGIONS:
+        return None
+    own = -_ENTRY.unpack(read_exactly(Bytes(store), max(0, end), _ENTRY.size))[2]
+    if not 0 < own <= len(table) or own % _ENTRY.size:
+        raise _damaged()
+    parts = (table[:own], store[: end + _ENTRY.size]), (table[own:], store)
+    first, second = (Header(Bytes(_with_intro(*part)), 0) for part in parts)
+    return first, second
+
+
+def joined(header: Header, more: Header) -> bytes:
+    """The reverse."""
+    own = header.pack()
+    table_end = _INTRO.size + _INTRO.unpack_from(own)[1] * _ENTRY.size
+    rest = more.pack(own[table_end:])
+    rest_end = _INTRO.size + _INTRO.unpack_from(rest)[1] * _ENTRY.size
+    table = own[_INTRO.size : table_end] + rest[_INTRO.size : rest_end]
+    return _with_intro(table, rest[rest_end:])[len(_MAGIC) :]
+
+
+def _with_intro(table: bytes | bytearray, store: bytes | bytearray) -> bytes:
+    return _INTRO.pack(_MAGIC, len(table) // _ENTRY.size, len(store)) + table + store
 
 
 def _raw(store: bytes, kind: int, offset: int, count: int) -> bytes:

@@ -13,20 +13,19 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
-from ... import scratch
 from ...errors import KpacError, MalformedError, UnsupportedError
 from ...results import plural
 from ..budget import Budget, Expansion
 from ..container import Format, Probe, Writing
-from ..views import CHUNK, FileSink, Sink, Spool, View, chunks, copy, read_exactly
+from ..views import CHUNK, FileSink, Sink, Spool, View, copy, on_disk_alone, read_exactly
 from . import tools, verity
 from .archive import Archive
+from .padding import Padding
 
 _PACKAGE = "squashfs-tools-ng"
 _BEFORE_IMAGE = "harden the root directory before it is made into an image"
 _SUPERBLOCK = struct.Struct("<4xIII4xH2xH2xHH8xQ48x")
 _MKFS_TIME, _FLAGS = 8, 24
-_PADDING = 4096
 _METADATA_BLOCK, _UNCOMPRESSED = 8192, 0x8000
 _ALWAYS_FRAGMENTS, _EXPORTABLE, _HAS_OPTIONS = 0x20, 0x80, 0x400
 _COMPRESSORS = {1: "gzip", 2: "lzma", 3: "lzo", 4: "xz", 5: "lz4", 6: "zstd"}
@@ -77,10 +76,12 @@ class SquashFS(Format):
         self._tar2sqfs = tools.find("tar2sqfs", _PACKAGE)
         if verity.follows(view, superblock.bytes_used):
             self.signature = verity.DESCRIPTION
-        elif _is_followed_by_data(view, superblock.bytes_used):
+        self._padding = Padding(view, superblock.bytes_used, is_stale=bool(self.signature))
+        self.is_tight = self._padding.is_slot
+        if self._padding.is_data:
             # Whatever reads it, such as OpenWrt's overlay or RAUC, finds it by the image's end.
             raise UnsupportedError("a SquashFS image with other data after it", _BEFORE_IMAGE)
-        stream = stack.enter_context(closing(Expansion(self._as_tar(), budget)))
+        stream = stack.enter_context(closing(Expansion(self._as_tar(), budget, has_holes=True)))
         self._archive = Archive(stream, budget, stack)
         if lost := superblock.inodes - sum(not each.link_to for each in self._archive.entries):
             cause = f"a SquashFS image with {plural(lost, 'socket')}, which sqfs2tar cannot carry"
@@ -103,37 +104,19 @@ class SquashFS(Format):
             time = time if writing.epoch is None else min(time, writing.epoch)
             # tar2sqfs claims this option whether or not it was given.
             flags = made.flags & ~_ALWAYS_FRAGMENTS | self._superblock.flags & _ALWAYS_FRAGMENTS
-            with scratch.writing():
-                if _COMPRESSORS[made.compressor] == "lz4":
-                    _store_swollen_blocks(image)
-                os.pwrite(descriptor, flags.to_bytes(2, "little"), _FLAGS)
-                os.pwrite(descriptor, time.to_bytes(4, "little"), _MKFS_TIME)
+            if _COMPRESSORS[made.compressor] == "lz4":
+                _store_swollen_blocks(image)
+            image.put(_FLAGS, flags.to_bytes(2, "little"))
+            image.put(_MKFS_TIME, time.to_bytes(4, "little"))
             copy(image, sink, 0, made.bytes_used)
-        self._pad(made.bytes_used, sink)
-
-    def _pad(self, used: int, sink: Sink) -> None:
-        """As the original was: not at all, to 4 KiB, or to the size of its partition or chip."""
-        size, slack = self._view.size, self._view.size - self._superblock.bytes_used
-        if size % _PADDING and not slack:
-            return
-        end = used + -used % _PADDING
-        sink.write(bytes(end - used))
-        rest = max(0, size - end) if slack >= _PADDING else 0
-        if self.signature or self._view.read(size - 1, 1) == b"\0":
-            return sink.skip(rest)
-        for offset in range(0, rest, CHUNK):
-            sink.write(b"\xff" * min(CHUNK, rest - offset))
+        self._padding.write(sink, made.bytes_used, "the SquashFS image", writing)
 
     def _as_tar(self) -> Generator[bytes, None, int]:
         sqfs2tar = tools.find("sqfs2tar", _PACKAGE)
         with ExitStack() as stack:
-            place = self._view.place()
-            if place is None or place[1]:  # It takes no offset.
-                spool = stack.enter_context(closing(Spool()))
-                copy(self._view, spool, 0, self._superblock.bytes_used)
-                place = spool.place()
-            command = [sqfs2tar, "--root-becomes", ".", tools.path_of(place[0])]
-            tool = stack.enter_context(tools.running(command, place[0], read_output=True))
+            descriptor = stack.enter_context(on_disk_alone(self._view, self._superblock.bytes_used))
+            command = [sqfs2tar, "--root-becomes", ".", tools.path_of(descriptor)]
+            tool = stack.enter_context(tools.running(command, descriptor, read_output=True))
             assert tool.process.stdout is not None
             while chunk := tool.process.stdout.read(CHUNK):
                 yield chunk
@@ -178,12 +161,6 @@ def _options(compressor: str, stored: bytes) -> list[str]:
     return [f"level={first if first < 1 << 31 else 1}"] if compressor == "zstd" else []
 
 
-def _is_followed_by_data(view: View, end: int) -> bool:
-    """Zeros are padding, and so is the 0xff of erased flash."""
-    stored = view.stored(end, view.size)
-    return any(chunk.strip(b"\0\xff") for span in stored for chunk in chunks(view, *span))
-
-
 def _store_swollen_blocks(image: Spool) -> None:
     """tar2sqfs 1.2 keeps a block that LZ4 made longer, and unsquashfs then rejects the image.
 
@@ -208,4 +185,4 @@ def _store_swollen_blocks(image: Spool) -> None:
             plain = lz4.block.decompress(image.read(start + 2, length), _METADATA_BLOCK)
             if len(plain) < length:
                 header = (len(plain) | _UNCOMPRESSED).to_bytes(2, "little")
-                os.pwrite(image.place()[0], header + plain, start)
+                image.put(start, header + plain)

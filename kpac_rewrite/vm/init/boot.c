@@ -4,12 +4,15 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/vfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #define QUIET_SECONDS	3
+#define ROOT_SECONDS	40	/* Debian's initramfs waits 30 for its root */
 #define BUSY_TICKS	10	/* of the 100 that a CPU has in a second */
 
 const char *find_init(const char *chosen)
@@ -91,18 +94,27 @@ static const char *wait_for_systemd(void)
 	return text;
 }
 
+static int is_in_memory(void)
+{
+	struct statfs root;
+
+	return !statfs("/", &root) && (root.f_type == TMPFS_MAGIC || root.f_type == RAMFS_MAGIC);
+}
+
 /* Only systemd can be asked. Any other init is up once the machine has gone quiet. */
-const char *wait_until_up(int proc)
+const char *wait_until_up(int proc, int leaves_initramfs)
 {
 	unsigned long long before = busy_ticks(proc), now;
+	int is_early = 0;
 
-	for (int quiet = 0; quiet < QUIET_SECONDS; before = now) {
+	for (int quiet = 0; quiet < (is_early ? ROOT_SECONDS : QUIET_SECONDS); before = now) {
 		sleep(1);
 		follow_init(proc);
-		if (!access("/run/systemd/system", F_OK))
+		is_early = leaves_initramfs && is_in_memory();
+		if (!is_early && !access("/run/systemd/system", F_OK))
 			return wait_for_systemd();
 		now = busy_ticks(proc);
 		quiet = now - before > BUSY_TICKS ? 0 : quiet + 1;
 	}
-	return NULL;
+	return is_early ? "init has not left the initramfs; --append noinitrd boots without it" : NULL;
 }

@@ -22,7 +22,17 @@ void furnish_root(void);
 /* boot.c */
 const char *find_init(const char *chosen);
 void hand_over(const char *init, char **argv);
-const char *wait_until_up(int proc);
+const char *wait_until_up(int proc, int leaves_initramfs);
+
+/* deaths.c */
+struct death {
+	unsigned int status;
+	char name[16], parent[16];
+};
+
+void record_deaths(void);
+void freeze_deaths(void);
+int next_death(int proc, struct death *death);
 
 /* execute.c */
 _Noreturn void execute(char **argv);

@@ -34,7 +34,7 @@
 
 enum frame {
 	INPUT = 0, OUTPUT = 1, ERROR = 2, READY = 3, SIGNAL = 4, CLOSE = 5, RESIZE = 6,
-	COUNTER = 7, LOG = 8, EXIT = 9, PROBLEM = 10,
+	COUNTER = 7, LOG = 8, EXIT = 9, PROBLEM = 10, DEATH = 11,
 };
 
 struct header { uint32_t kind, size; };
@@ -284,14 +284,18 @@ static void start_system(FILE *job, char **kernel_argv, int proc)
 {
 	const char *kind = next_item(job), *init = next_item(job), *device = next_item(job), *problem;
 	int devices = open_unseen("devtmpfs");
+	int in_initramfs = *kind == 'i' || *kind == 'b';
 	struct rlimit files = { 1024, 1 << 19 };
+	struct death death;
 
 	booted = *kind && *kind != 'r';
+	if (booted)
+		record_deaths();
 	if (*kind == 'd')
 		enter_disk(device, init);
 	else if (*kind == 'r')
 		enter_tree_on_disk();
-	else if (*kind != 'i')
+	else if (!in_initramfs)
 		enter_tree();
 	if (!booted) {
 		open_port(devices);
@@ -301,9 +305,12 @@ static void start_system(FILE *job, char **kernel_argv, int proc)
 		check(setrlimit(RLIMIT_NOFILE, &files), "file limit");
 		return;
 	}
-	hand_over(*kind == 'i' && !*init && !access("/init", X_OK) ? "/init" : init, kernel_argv);
-	problem = wait_until_up(proc);
+	hand_over(in_initramfs && !*init && !access("/init", X_OK) ? "/init" : init, kernel_argv);
+	problem = wait_until_up(proc, *kind == 'b');
+	freeze_deaths();
 	open_port(devices);
+	while (next_death(proc, &death))
+		send_frame(DEATH, &death, sizeof(death));
 	if (problem)
 		send_frame(PROBLEM, (char *)problem, strlen(problem));
 }

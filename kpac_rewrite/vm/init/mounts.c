@@ -86,7 +86,8 @@ void enter_disk(const char *device, const char *init)
 	glob(device, 0, NULL, &devices);
 	for (size_t i = 0; i < devices.gl_pathc; i++) {
 		if (try_mount(devices.gl_pathv[i], "/new", "ext4", NULL) &&
-		    mount(devices.gl_pathv[i], "/new", "squashfs", MS_RDONLY, NULL))
+		    mount(devices.gl_pathv[i], "/new", "squashfs", MS_RDONLY, NULL) &&
+		    mount(devices.gl_pathv[i], "/new", "erofs", MS_RDONLY, NULL))
 			continue;
 		if (new_has_init(init)) {
 			enter_new();
@@ -95,7 +96,7 @@ void enter_disk(const char *device, const char *init)
 		umount("/new");
 	}
 	errno = ENOENT;
-	check(-1, "an ext or SquashFS file system with an init (name one with --append init=PATH)");
+	check(-1, "a file system with an init (name one with --append init=PATH)");
 }
 
 /* What a command expects of a root that no init of its own has set up. */
