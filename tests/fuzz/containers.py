@@ -140,6 +140,8 @@ def _made_for_flash(directory, root, cpio):
     with closing(sqlite3.connect(directory / "db/rpmdb.sqlite")) as database:
         [(header,)] = database.execute("SELECT blob FROM Packages")
 
+    ext = read("ext")
+
     def installed(name):
         return lambda data: make_tar({"opt/setuid": _program(), name: data})
 
@@ -156,7 +158,7 @@ def _made_for_flash(directory, root, cpio):
         Sample("ubi", read("ubi"), _renew_ubi),
         Sample("sysupgrade", images.with_trailers(cpio, (1, b"{}"), (0, b"signature"))),
         Sample("apk 3", apk),
-        Sample("bmap", read("bmap"), lambda text: make_tar({"a": read("ext"), "a.bmap": text})),
+        Sample("bmap", read("bmap"), lambda text: make_tar({"a": ext, "a.bmap": text})),
         Sample(
             "apk's database",
             b"P:a\nF:opt\nR:setuid\nZ:Q1%s\n" % hashed,
