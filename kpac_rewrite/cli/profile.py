@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ..profiling.tracing import Workload
 
 _EXISTING = click.Path(exists=True, path_type=Path)
+_ROOM = 16 << 20  # For the hardened copy of an image that was built with none.
 
 
 @click.command("profile", context_settings={"allow_interspersed_args": False})
@@ -142,7 +143,7 @@ def command(
     runs = {run.command: run for path in earlier for run in profile.load(path)}
     shown = list(runs.values())
     runner = Runner(available_cores(), None, no_progress)
-    subject = Subject(source, Settings(*by_path(options, rules)), runner)
+    subject = Subject(source, Settings(*by_path(options, rules), grow=_ROOM), runner)
     if perf:
         from ..profiling.perf import read
 

@@ -5,6 +5,7 @@
     survey.py, scan.py                     what is to be done with each file
     walk.py                                reading, for `verify`; it never reaches the rewriter
     nested.py, tree.py, batch.py           hardening a container, a directory, and any input
+    room.py, bmap.py, databases/           whether it fits, and what describes it from outside
     jobs.py, runner.py                     spreading the work
 
 Workers only turn bytes into bytes. One process does all the writing, so the same jobs run inline,
