@@ -26,8 +26,8 @@ def programs(setup):
         return
     columns = {
         f"{machine}, {mode}": _with_means(partial(_by_round_trips, price), pairs)
-        for machine, modes in model.ROUND_TRIPS.items()
-        for mode, price in modes.items()
+        for machine, prices in model.PAPER.items()
+        for mode, price in (("svc", prices.trap), ("rcsc", prices.mailbox))
     }
     show_columns("Added run time in the other modes (by counts)", "Workload", columns, ",.0%")
     CHART.parent.mkdir(parents=True, exist_ok=True)

@@ -9,12 +9,13 @@
 
 #define TIMEOUT		600	/* seconds; generous, for emulators */
 #define EXIT_SKIP	4
+#define ABI		3
 #define NUMBER_VARIABLE	"KPAC_TEST_NUMBER"
 
 static struct {
 	const char *name;
 	void (*function)(void);
-} tests[64];
+} tests[256];
 static int nr_tests;
 
 static struct {
@@ -195,8 +196,10 @@ void set(const char *setting, const char *value)
 	CHECK(write_text(path, value));
 }
 
+enum verdict { PASSED, FAILED, SKIPPED, VERDICTS };
+
 /* Put the settings back, and print the verdict for a wait status. */
-static bool conclude(int number, const char *name, int status)
+static enum verdict conclude(int number, const char *name, int status)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(settings); i++) {
 		if (settings[i].value && strcmp(settings[i].value, read_text(settings[i].path)))
@@ -205,16 +208,16 @@ static bool conclude(int number, const char *name, int status)
 
 	if (WIFEXITED(status) && WEXITSTATUS(status) == EXIT_SKIP) {
 		printf("ok %d %s # SKIP %s\n", number, name, skip_reason);
-		return true;
+		return SKIPPED;
 	}
 	if (WIFSIGNALED(status))
 		printf("# %s\n", strsignal(WTERMSIG(status)));
 	printf("%s %d %s\n", status ? "not ok" : "ok", number, name);
-	return !status;
+	return status ? FAILED : PASSED;
 }
 
 /* Under one key, the tests' failures would add up to the limit. */
-static bool run_with_new_key(int number, const char *program, const char *name)
+static enum verdict run_with_new_key(int number, const char *program, const char *name)
 {
 	char text[16];
 	int status;
@@ -223,7 +226,7 @@ static bool run_with_new_key(int number, const char *program, const char *name)
 	status = IN_CHILD(setenv(NUMBER_VARIABLE, text, true);
 			  execl("/proc/self/exe", program, name, NULL);
 			  raise(SIGABRT));
-	return WIFSIGNALED(status) ? conclude(number, name, status) : !status;
+	return WIFSIGNALED(status) ? conclude(number, name, status) : WEXITSTATUS(status);
 }
 
 static bool is_chosen(const char *name, char **argv)
@@ -237,20 +240,31 @@ static bool is_chosen(const char *name, char **argv)
 	return false;
 }
 
+/* On a kernel without KPAC, a request would be taken for a system call. */
+static const char *obstacle(void)
+{
+	if (access("/sys/kernel", F_OK) || access("/proc/self/exe", F_OK))
+		return "Mount sysfs on /sys and proc on /proc.";
+	if (access(SYSFS "abi", F_OK))
+		return "This kernel lacks KPAC: there is no " SYSFS ". "
+		       "Boot one that has the patch, and CONFIG_KPAC=y.";
+	if (read_number(SYSFS "abi") != ABI)
+		return "This kernel has another release of KPAC. Use the same for both.";
+	return NULL;
+}
+
 int main(int argc, char **argv)
 {
 	const char *number = getenv(NUMBER_VARIABLE);
 	struct rlimit core;
-	bool passed = true;
-	int count = 0;
+	int count = 0, verdicts[VERDICTS] = { 0 };
 
 	setvbuf(stdout, NULL, _IOLBF, 0);
 	if (!number)
 		puts("TAP version 13");
 
-	/* Elsewhere a request would be taken for a system call. */
-	if (access(SYSFS "abi", F_OK)) {
-		puts("Bail out! There is no " SYSFS ": this kernel lacks KPAC.");
+	if (obstacle()) {
+		printf("Bail out! %s\n", obstacle());
 		return 1;
 	}
 
@@ -268,14 +282,15 @@ int main(int argc, char **argv)
 		if (!is_chosen(tests[i].name, argv))
 			continue;
 		if (number)
-			return !conclude(atoi(number), tests[i].name,
-					 IN_CHILD(alarm(TIMEOUT); tests[i].function()));
-		passed &= run_with_new_key(++count, argv[0], tests[i].name);
+			return conclude(atoi(number), tests[i].name,
+					IN_CHILD(alarm(TIMEOUT); tests[i].function()));
+		verdicts[run_with_new_key(++count, argv[0], tests[i].name)]++;
 	}
 	if (count < argc - 1) {
 		puts("Bail out! No such test.");
 		return 1;
 	}
-	printf("1..%d\n", count);
-	return !passed;
+	printf("# %d passed, %d failed, %d skipped%s\n1..%d\n", verdicts[PASSED], verdicts[FAILED],
+	       verdicts[SKIPPED], geteuid() && verdicts[SKIPPED] ? "; root can run more" : "", count);
+	return !!verdicts[FAILED];
 }

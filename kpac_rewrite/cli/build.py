@@ -1,4 +1,4 @@
-"""`kpac-rewrite build`: libkpac, the GCC plugin and its header."""
+"""`kpac-rewrite build`: libkpac, the GCC plugin and its header, and board-check."""
 
 from __future__ import annotations
 
@@ -9,7 +9,12 @@ from pathlib import Path
 import click
 
 from kpac_rewrite import outputs
-from kpac_rewrite.frontends.build import build_libkpac, build_plugin, scope_header
+from kpac_rewrite.frontends.build import (
+    build_board_check,
+    build_libkpac,
+    build_plugin,
+    scope_header,
+)
 from kpac_rewrite.vm.host import CROSS_GCC, shipped
 
 _output_option = click.option(
@@ -31,7 +36,7 @@ _compiler_option = click.option(
 
 @click.group("build")
 def command() -> None:
-    """Build libkpac, which patches at load time, or the GCC plugin."""
+    """Build libkpac, the GCC plugin, or a board's self-check."""
 
 
 @command.command()
@@ -76,9 +81,23 @@ def header(output: Path) -> None:
     _write(output, scope_header, 0o666)
 
 
+@command.command("board-check")
+@_output_option
+@_compiler_option
+def board_check(output: Path, compiler: str) -> None:
+    """Build one static program that tests a board's kernel, and measures what requests cost.
+
+    \b
+    Example:
+      kpac-rewrite build board-check -o board-check
+      ./board-check | tee board.txt    # on the board, as root
+    """
+    _write(output, lambda: build_board_check(compiler), 0o777, compiler)
+
+
 def _write(output: Path, build: Callable[[], bytes], mode: int, *compilers: str) -> None:
     plan = outputs.Plan()
-    for folder in ("libkpac", "gcc-plugin", "trampolines"):
+    for folder in ("libkpac", "gcc-plugin", "trampolines", "kernel"):
         plan.reads("sources", shipped(folder))
     for word in " ".join(compilers).split():
         plan.reads("compiler", shutil.which(word))

@@ -59,6 +59,12 @@ _ROOM = 16 << 20  # For the hardened copy of an image that was built with none.
     "then names the hardened files.",
 )
 @click.option(
+    "--prices",
+    type=_EXISTING,
+    metavar="FILE",
+    help="Price requests as board-check has measured them, in this copy of its output.",
+)
+@click.option(
     "--merge",
     "earlier",
     type=PATH,
@@ -91,6 +97,7 @@ def command(
     root: Path | None,
     boot: Path | None,
     perf: Path | None,
+    prices: Path | None,
     earlier: tuple[str, ...],
     output: str | None,
     top: int,
@@ -120,6 +127,8 @@ def command(
         raise click.UsageError("--perf needs the hardened files in --root, and no command")
     if not (arguments or boot or perf or earlier):
         raise click.UsageError("name a command after --, or use --boot, --perf or --merge")
+    if prices and not (arguments or boot):
+        raise click.UsageError("--prices needs a command to run, or --boot")
     if root and not perf and not root.is_dir():
         raise click.UsageError("--root must be a directory; give an image to --boot")
     if machine.smp not in (None, 1) or machine.service_cores:
@@ -129,6 +138,7 @@ def command(
     plan = outputs.Plan()
     for role, path in (("input", source), ("perf data", perf), ("policy", current_policy().path)):
         plan.reads(role, path)
+    plan.reads("prices", prices)
     plan.reads("kernel", machine.kernel or os.environ.get("KPAC_KERNEL"))
     plan.reads("command", arguments[0] if arguments and "/" in arguments[0] else None)
     budget.plan(plan)
@@ -136,6 +146,7 @@ def command(
 
     from ..containers.jobs import Settings
     from ..containers.runner import Runner, available_cores, no_progress
+    from ..cycles.prices import load as load_prices
     from ..profiling import profile, ranking, tracing
     from ..profiling.survey import Subject
 
@@ -150,7 +161,8 @@ def command(
         shown = [read(str(perf), subject)]
     elif arguments or boot:
         job = guest.Job(arguments, root, Path(), shares, environment, timeout, boot)
-        workload = tracing.Workload(job, replace(machine, icount=True), cold)
+        board = load_prices(str(prices)) if prices else None
+        workload = tracing.Workload(job, replace(machine, icount=True), cold, board)
         shown = [tracing.measure(_within(budget, subject, workload), workload, _step)]
     if output:
         with outputs.replacing(output) as file:

@@ -10,22 +10,31 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kpac_rewrite.cycles import tracer
 from kpac_rewrite.cycles.cores import CORES, Core
+from kpac_rewrite.cycles.prices import HIT_INSTRUCTIONS, MISS_INSTRUCTIONS, Prices
 from kpac_rewrite.cycles.tracer import Blocks
-from kpac_rewrite.options import Mode
 
 PI4 = "Raspberry Pi 4"
-ROUND_TRIPS = {
-    PI4: {Mode.SVC: 2170, Mode.RCSC: 508},
-    "ZCU102": {Mode.SVC: 2122, Mode.RCSC: 339},
-    "Ampere Altra": {Mode.SVC: 434, Mode.RCSC: 488},
+PAPER = {
+    PI4: Prices(trap=2170, mailbox=508),
+    "ZCU102": Prices(trap=2122, mailbox=339),
+    "Ampere Altra": Prices(trap=434, mailbox=488),
 }
-TRAP = ROUND_TRIPS[PI4][Mode.SVC]
 
 
-def by_counts(before: Blocks, after: Blocks) -> float:
-    cycles = tracer.instructions(after) + tracer.traps(after) * TRAP
+def without_traps(blocks: Blocks, prices: Prices) -> NDArray[np.float64]:
+    """The cycles that each block's requests take in stubs and in the key page."""
+    in_stubs = blocks["in_stubs"] * (prices.hit / HIT_INSTRUCTIONS)
+    return np.asarray(in_stubs + blocks["in_key_page"] * (prices.miss / MISS_INSTRUCTIONS))
+
+
+def by_counts(before: Blocks, after: Blocks, prices: Prices = PAPER[PI4]) -> float:
+    others = tracer.instructions(after) - int((after["in_stubs"] + after["in_key_page"]).sum())
+    cycles = others + float(without_traps(after, prices).sum()) + tracer.traps(after) * prices.trap
     return cycles / tracer.instructions(before) - 1
 
 

@@ -1,4 +1,4 @@
-"""Compiles libkpac and the GCC plugin with the user's own compilers."""
+"""Compiles libkpac, the GCC plugin and board-check with the user's own compilers."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..api import harden
 from ..elf.image import Image
 from ..errors import KpacError
+from ..options import Mode, Options
 from ..vm.host import require_tools, shipped
 from .stub_header import templates_header
 
@@ -62,6 +64,25 @@ def build_plugin(compiler: str, host_compiler: str) -> bytes:
         "the plugin",
         "it needs GCC 12 or later, and GMP's headers; run `apt install libgmp-dev`",
     )
+
+
+def build_board_check(compiler: str) -> bytes:
+    """The self-tests, with a hardened program for each mode inside."""
+    top, command = shipped("kernel"), _command(compiler)
+    _require_aarch64(command)
+    own, remedy = top / "board-check", "it needs a static C library, as in libc6-dev-arm64-cross"
+    command += ["-O2", "-static", "-s", "-pthread", f"-ffile-prefix-map={top}/="]
+    signed = ("-mbranch-protection=pac-ret", "-Wl,--wrap=main")
+    program = _compile(
+        [*command, *signed, own / "hardened.c", own / "stress.c"], "board-check", remedy
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        for mode in (Mode.SVC, Mode.RCSC, Mode.CACHED):
+            Path(scratch, mode.value).write_bytes(harden(program, Options(mode)).data)
+        flags = ("-D_GNU_SOURCE", "-mbranch-protection=none", f'-DCARRIED="{scratch}"')
+        includes = ("-I", top / "selftests", "-I", top / "src/arch/arm64/include/uapi")
+        sources = [*sorted((top / "selftests").glob("*.[cS]")), own / "check.c"]
+        return _compile([*command, *flags, *includes, *sources], "board-check", remedy)
 
 
 def scope_header() -> bytes:

@@ -12,7 +12,7 @@ from .. import __version__
 from ..errors import KpacError
 
 FORMAT, VERSION = "kpac-rewrite-profile", 1
-MODEL, PERF = "model", "perf"
+MODEL, BOARD, PERF = "model", "board", "perf"
 STARTS_WITH = rb'\{\s*"format": "%s"' % FORMAT.encode()
 
 _MAX_SIZE = 256 << 20
@@ -58,7 +58,7 @@ class FileCosts:
 class Run:
     command: str
     source: str
-    """MODEL or PERF."""
+    """MODEL, BOARD for the model with a board's prices, or PERF."""
     overhead: float
     setup: float = 0.0
     """The part of `fixed` that goes once no request at all is made."""

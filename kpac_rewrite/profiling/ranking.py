@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from ..cycles.model import PI4
 from ..names import readable
 from ..results import plural
-from .profile import MODEL, Run
+from .profile import BOARD, MODEL, PERF, Run
+
+_BASES = {MODEL: f"in a model of a {PI4}", BOARD: "in a model with a board's prices"}
 
 
 def function_title(name: str, address: int) -> str:
@@ -19,7 +21,7 @@ def function_title(name: str, address: int) -> str:
 
 
 def lines(run: Run, most: int) -> Iterator[str]:
-    basis = f"in a model of a {PI4}" if run.source == MODEL else "going by perf's samples"
+    basis = _BASES.get(run.source, "going by perf's samples")
     yield f"{run.command}: hardening adds {run.overhead:.1f}% to the run time, {basis}"
     if run.cores:
         others = ", ".join(f"{value:.1f}% on a {name}" for name, value in run.cores.items())
@@ -33,7 +35,7 @@ def lines(run: Run, most: int) -> Iterator[str]:
 
     costs = [(cost, file) for file in run.files for cost in file.functions]
     costs.sort(key=lambda each: -each[0].added)
-    counts = "    sites run" * (run.source == MODEL)
+    counts = "    sites run" * (run.source != PERF)
     yield f"\n   adds   so far{counts}  stack    function"
     total = 0.0
     for cost, file in costs[:most]:

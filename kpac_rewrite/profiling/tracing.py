@@ -23,6 +23,7 @@ from ..containers.walk import elf_files
 from ..cycles import model, tracer
 from ..cycles.cores import CORES
 from ..cycles.places import Places, page_sums, stub_pages, stub_ranges
+from ..cycles.prices import MISS_INSTRUCTIONS, Prices
 from ..cycles.tracer import Blocks
 from ..elf.image import Image
 from ..errors import KpacError
@@ -31,11 +32,10 @@ from ..options import Mode
 from ..vm import guest
 from ..vm.qemu import Machine
 from ..vm.relay import Streams
-from .profile import MODEL, FileCosts, Run
+from .profile import BOARD, MODEL, FileCosts, Run
 from .survey import File, Subject, exactly
 
 _SECOND_RUN_FAILED = 123  # As in traced.c.
-_KEY_PAGE_ANSWER = 110  # Instructions.
 _SHOWN_BYTES = 2000
 
 
@@ -45,6 +45,11 @@ class Workload:
     machine: Machine
     cold: bool
     """Run the command once only, and so count the reading of its files too."""
+    board: Prices | None = None
+
+    @property
+    def prices(self) -> Prices:
+        return self.board or model.PAPER[model.PI4]
 
     @property
     def title(self) -> str:
@@ -76,11 +81,12 @@ def measure(subject: Subject, workload: Workload, step: Callable[[str], None]) -
                 raise KpacError("it is hardened already", "name the original", each)
 
         step(f"Hardening the {len(ran):,} files that ran")
-        tree, files = _hardened(subject, [each for each in ran if each in paths], scratch / "tree")
+        in_tree = [each for each in ran if each in paths]
+        tree, files = _hardened(subject, in_tree, scratch / "tree", workload.prices)
         paths = _code_of(tree, scratch / "hardened-files", [each.raw_name for each in files])
         if program:
             alone = replace(subject, source=str(program))
-            copy, own = _hardened(alone, lone, scratch / "program")
+            copy, own = _hardened(alone, lone, scratch / "program", workload.prices)
             program, paths[program.name], files = Path(copy), Path(copy), files + own
         if not any(each.protected for each in files):
             raise KpacError(
@@ -123,13 +129,15 @@ def _executed(blocks: Blocks, paths: dict[str, Path]) -> dict[str, frozenset[int
     return {name: own for name, own in found.items() if not any(map(own.__lt__, found.values()))}
 
 
-def _hardened(subject: Subject, names: Iterable[str], directory: Path) -> tuple[str, list[File]]:
+def _hardened(
+    subject: Subject, names: Iterable[str], directory: Path, prices: Prices
+) -> tuple[str, list[File]]:
     """A copy with those of the files hardened that are in cached mode. The others need no run."""
     directory.mkdir()
     target = directory / Path(subject.source).resolve().name
     files = subject.only(map(exactly, names)).survey(str(target))
     for each in files:
-        if each.coverage.mode not in (Mode.CACHED, *model.ROUND_TRIPS[model.PI4]):
+        if each.coverage.mode is not Mode.CACHED and not prices.round_trip(each.coverage.mode):
             remedy = "profile with --mode cached, or with --perf on the board"
             raise KpacError(f"the model has no price for mode {each.coverage.mode}", remedy)
     cached = [each.raw_name for each in files if each.coverage.mode is Mode.CACHED]
@@ -195,19 +203,20 @@ def _failure(workload: Workload, outcome: guest.Outcome, output: bytes, after: b
 
 
 def _compared(workload: Workload, before: Blocks, after: Blocks, files: dict[Path, File]) -> Run:
-    percent = 100 / tracer.instructions(before)
-    misses = after["in_key_page"] / _KEY_PAGE_ANSWER + after["traps"]
-    in_traps = after["in_traps"].sum() + model.TRAP * tracer.traps(after)
-    cycles = after["in_stubs"] + after["in_key_page"] + in_traps * misses / max(misses.sum(), 1)
-    overhead, costs, priced = 100 * model.by_counts(before, after), list[FileCosts](), False
+    percent, prices = 100 / tracer.instructions(before), workload.prices
+    misses = after["in_key_page"] / MISS_INSTRUCTIONS + after["traps"]
+    in_traps = after["in_traps"].sum() + prices.trap * tracer.traps(after)
+    cycles = model.without_traps(after, prices) + in_traps * misses / max(misses.sum(), 1)
+    overhead = 100 * model.by_counts(before, after, prices)
+    costs, priced = list[FileCosts](), bool(workload.board)
     for trace in Places(files).split(after):
         file, blocks = files[trace.path], after[trace.rows]
         first = Image(trace.path.read_bytes()).addresses_at(trace.offsets)
         last = first + 4 * (blocks["length"] - 1)
         sites_run = blocks["runs"] * count_between(file.requesting_sites, first, last)
         added = cycles[trace.rows] * percent
-        if file.coverage.mode is not Mode.CACHED:
-            added = sites_run * model.ROUND_TRIPS[model.PI4][file.coverage.mode] * percent
+        if round_trip := prices.round_trip(file.coverage.mode):
+            added = sites_run * round_trip * percent
             overhead, priced = overhead + added.sum(), True
         function = file.holding(last) + 1
         totals, counts = (np.bincount(function, each)[1:] for each in (added, sites_run))
@@ -218,7 +227,7 @@ def _compared(workload: Workload, before: Blocks, after: Blocks, files: dict[Pat
     cores = {core.name: round(100 * model.by_core(core, before, after), 3) for core in CORES}
     return Run(
         command=workload.title,
-        source=MODEL,
+        source=BOARD if workload.board else MODEL,
         overhead=round(float(overhead), 3),
         setup=round(float(after["in_setup"].sum() * percent), 3),
         cores={} if priced else cores,

@@ -1,4 +1,4 @@
-"""Hardened code under signals, migration, fork, hotplug and the like: see programs/stress.c."""
+"""Hardened code under signals, migration, fork, hotplug and the like: see stress.c."""
 
 import os
 

@@ -6,11 +6,12 @@ import tempfile
 from pathlib import Path
 
 from kpac_rewrite import Mode, Options, harden
-from tests.kernel.boot import PROGRAMS, boot
+from tests.kernel.boot import boot
 from tests.support import debian
 from tests.support.release import FIRST, SECOND, harden_with_release
-from tests.support.tools import cross_compile
+from tests.support.tools import REPOSITORY, cross_compile
 
+_SOURCE = REPOSITORY / "kernel/board-check"
 _WORK = {
     "plain": None,
     "svc": Options(Mode.SVC),
@@ -45,19 +46,19 @@ def _stress_program():
     with tempfile.TemporaryDirectory() as scratch:
         for name, options in _WORK.items():
             path = Path(scratch, f"libwork_{name}.so")
-            cross_compile(PROGRAMS / "work.c", path, "-shared", "-fPIC", f"-DWORK=work_{name}")
+            cross_compile(_SOURCE / "work.c", path, "-shared", "-fPIC", f"-DWORK=work_{name}")
             if commit := _OLDER.get(name):
                 harden_with_release(path, f"{path}.old", "--mode=cached", commit=commit).replace(
                     path
                 )
             libraries[path.name] = _hardened(path.read_bytes(), options)
         flags = ["-pthread", f"-L{scratch}", *(f"-lwork_{name}" for name in _WORK)]
-        program = cross_compile(PROGRAMS / "stress.c", Path(scratch, "stress"), *flags)
+        program = cross_compile(_SOURCE / "stress.c", Path(scratch, "stress"), *flags)
         return program.read_bytes(), libraries
 
 
 def run_stress(mode, requests, rounds, **machine):
-    """Run programs/stress.c with a hardened libc, and check that all went well."""
+    """Run stress.c with a hardened libc, and check that all went well."""
     base = Mode.CACHED if mode == "mixed" else Mode(mode)
     program, libraries = _stress_program()
     files = shell(base) | libraries | {"stress": _hardened(program, Options(base))}

@@ -91,6 +91,27 @@ def test_a_program_outside_any_tree_in_a_mode_that_is_priced(first, tmp_path):
 
 
 @pytest.mark.guest
+def test_a_boards_prices_take_the_place_of_the_models(root, first, tmp_path):
+    """As a serial console leaves them. Each is twice the model's."""
+    lines = (f"# cycles of {each}.0\r\n" for each in ("trap: 4340", "hit: 18", "miss: 220"))
+    put(tmp_path / "board.txt", ("TAP version 13\r\n" + "".join(lines)).encode())
+    done, run = profiled(tmp_path, "--prices=board.txt", "--root", root, "--", f"/{APP}", COUNT)
+    assert "in a model with a board's prices" in done.stdout
+    assert costs(run)["hot"].added == pytest.approx(2 * costs(first[1])["hot"].added, rel=0.02)
+    assert run.overhead - run.fixed == pytest.approx(run.overhead, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "text", [b"", b"Bail out!\n", b"# cycles of trap: nan\n", bytes(2 << 20)], ids=len
+)
+def test_a_file_without_prices_is_refused_before_any_run(root, tmp_path, text):
+    put(tmp_path / "board.txt", text)
+    done = profiled(tmp_path, "--prices=board.txt", "--root", root, "--", f"/{APP}", status=3)
+    assert "board.txt: " in done.stderr
+    assert "all that board-check has printed" in done.stderr
+
+
+@pytest.mark.guest
 @pytest.mark.full
 def test_a_booted_image(tmp_path):
     tree = firmware(tmp_path / "root", f"/{APP} {COUNT}\n")

@@ -98,7 +98,8 @@ function costSection() {
   if (!report.profile) return null;
   const { runs, traded } = report.profile, body = el("div", {});
   function draw(run) {
-    const basis = run.source === "model" ? "in a model of a Raspberry Pi 4" : "going by perf's samples";
+    const basis = run.source === "perf" ? "going by perf's samples"
+      : run.source === "board" ? "in a model with a board's prices" : "in a model of a Raspberry Pi 4";
     body.replaceChildren(
       el("p", {}, "Hardening adds ", el("strong", {}, points(run.overhead_after)), " to the run time of ",
         el("code", {}, run.command), `, ${basis}.`, traded.length && ` With nothing left out it would add ${points(run.overhead)}.`),

@@ -1,9 +1,12 @@
+// SPDX-License-Identifier: GPL-2.0-only
 /*
- * stress MODE REQUESTS ROUNDS, where MODE is svc, rcsc, cached, pacpl or mixed.
+ * stress MODE REQUESTS ROUNDS [gently], where MODE is svc, rcsc, cached, pacpl or mixed.
  *
  * Hardened code runs while everything that can disturb a request happens to it. A wrong answer
  * ends in SIGILL, a crash or a wrong sum. It stops once it has made REQUESTS requests and each
- * disturbance has happened ROUNDS times, and prints the counts as JSON. It must run as root.
+ * disturbance has happened ROUNDS times, and prints the counts as JSON.
+ *
+ * Unless it goes gently it needs root, drops caches, changes settings and takes CPUs offline.
  */
 #define _GNU_SOURCE
 #include <alloca.h>
@@ -309,7 +312,7 @@ int main(int argc, char **argv)
 	int nr_others, kinds;
 	char progress[64];
 
-	CHECK(argc == 2 || argc == 4);
+	CHECK(argc == 2 || argc == 4 || argc == 5);
 	arguments = argv;
 	prepare(argv[1]);
 	if (argc == 2) {
@@ -322,8 +325,8 @@ int main(int argc, char **argv)
 	CHECK(rounds);
 	round_length = goal / rounds / 2;
 	cpus = sysconf(_SC_NPROCESSORS_CONF);
-	nr_others = cpus > 1 ? 4 : 3;
-	kinds = cpus > 1 ? KINDS : CORE_CHANGES;
+	nr_others = argc == 5 ? 2 : cpus > 1 ? 4 : 3;
+	kinds = argc == 5 ? RECLAIMS : cpus > 1 ? KINDS : CORE_CHANGES;
 
 	CHECK(!sigaction(SIGUSR1, &action, NULL) && !sigaction(SIGUSR2, &action, NULL));
 	for (int i = 0; i < WORKERS; i++)
@@ -334,7 +337,7 @@ int main(int argc, char **argv)
 	for (int naps = 1; !is_done(goal, rounds, kinds); naps++) {
 		usleep(100000);
 		/* On the console, this tells a slow run from a hung one. */
-		if (naps % 200 == 0) {
+		if (argc == 4 && naps % 200 == 0) {
 			sprintf(progress, "stress: %lu requests\n", requests);
 			write_file("/dev/kmsg", progress);
 		}

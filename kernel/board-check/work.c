@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: GPL-2.0-only
 /* Built once for each mode, as WORK. Every call makes two requests. */
 #include "work.h"
 
