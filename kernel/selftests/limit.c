@@ -325,7 +325,9 @@ static void refuse_all_calls(void)
 
 TEST(worker_with_a_filter_cannot_kill_its_parent)
 {
-	need_seccomp();
+	/* Only a kernel that has filters looks at this one. */
+	if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, NULL) && errno != EFAULT)
+		skip("needs seccomp filters");
 	check_spared_by(refuse_all_calls);
 }
 
