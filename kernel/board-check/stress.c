@@ -117,8 +117,11 @@ static void handler(int signal)
 	} else if (choice < 24) {
 		happened[LONGJMPS]++;
 		siglongjmp(restart, 1);
-	} else if (choice == 24) {
-		/* The child returns into whatever was interrupted, most likely a stub. */
+	} else if (choice == 24 && !forked) {
+		/*
+		 * The child returns into whatever was interrupted, most likely a stub. If that
+		 * is another handler's, it must not fork too, or it would take itself for the parent.
+		 */
 		pid_t child;
 
 		forked = true;
