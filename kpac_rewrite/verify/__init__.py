@@ -120,7 +120,7 @@ def _check_hardened(
         pads.check(binary, record, text, held.block, problems)
 
     code = Flow(text, frames, sites)
-    code.cases = switches.find(binary, text, code)
+    code.take_cases(switches.find(binary, text, code))
     saves = sites.address[sites.kind == Kind.SAVE]
     functions = Functions(binary, text, frames, code, record.original_entry, saves)
     constants.check(binary, text, frames, code, functions, sites, problems)

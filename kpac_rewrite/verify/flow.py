@@ -18,6 +18,7 @@ from .text import Text
 
 _SIGNS = (asm.PACIASP, 0xD503237F, 0xD503231F, 0xD503235F)  # pacibsp, paciaz, pacibz
 _TAIL_CALL_DISTANCE = 16
+_B_HI = 0x54000008
 _STT_NOTYPE, _STT_FUNC, _STT_GNU_IFUNC = 0, 2, 10
 
 
@@ -68,6 +69,25 @@ class Flow:
     def where(self, test: asm.Test) -> Ints:
         found = self._text.where(test)
         return found[(found >= self.extent.start) & (found < self.extent.stop)]
+
+    def take_cases(self, cases: Cases) -> None:
+        """But for one that cannot happen, which Clang leaves empty at the function's end.
+
+        Both the table and the test of its bounds may lead there, and so into the next function.
+        """
+        real = ~self._is_own_end(*cases)
+        self.cases = Cases(cases.jump[real], cases.target[real])
+        tests = np.flatnonzero(self.words & 0xFF00001F == _B_HI)
+        tests = tests[self._is_own_end(self.at[tests], self.target[tests])]
+        owners = self._frames.owner(self.at[tests])
+        self.is_direct[tests[member(distinct(self._frames.owner(cases.jump)), owners)]] = False
+
+    def _is_own_end(self, jumps: Ints, targets: Ints) -> Bools:
+        after, owner = targets.copy(), self._frames.owner(jumps)
+        while (pads := self._text.at(after) == asm.BTI_J).any():
+            after[pads] += 4
+        found: Bools = (owner >= 0) & (after == joined(self._frames.ends, [0])[owner])
+        return found
 
     def reach(self, starts: Ints, runs_on: Bools, jumps: Bools) -> Ints:
         """For each instruction, one of the starts that leads to it, or -1."""

@@ -29,7 +29,8 @@ class Functions:
         self._text, self._frames = text, frames
         self._junk = flow.where(lambda words: asm.is_unallocated(words) & (words >> 16 != 0))
         self.called = self._callees(flow)
-        declared = distinct(function_symbols(binary), frames.starts)
+        symbols = function_symbols(binary)
+        declared = distinct(symbols[~self._are_veneers(flow, symbols)], frames.starts)
         self.declared = declared = declared[text.holds(declared) & (declared & 3 == 0)]
         self.limits = distinct(declared, self.called, frames.ends, [entry & (1 << 48) - 4])
         """A call just before one of these does not return."""
@@ -100,6 +101,14 @@ class Functions:
         is_case = ~is_direct[flow.at.searchsorted(heads)] & (needs.before(heads) == 0)
         is_case |= member(distinct(flow.cases.target), heads)
         self.heads = heads[is_case | (self._frames.owner(heads) >= 0)]
+
+    def _are_veneers(self, flow: Flow, starts: Ints) -> Bools:
+        """For an erratum, a linker moves one word aside, and gives it a function's symbol."""
+        second = self._text.at(starts + 4)
+        source = asm.targets(second, starts + 4) - 4
+        first = self._text.at(source)
+        found: Bools = asm.is_b(second) & asm.is_b(first) & (asm.targets(first, source) == starts)
+        return found & ~member(self.called, starts) & ~member(flow.at[flow.is_direct], starts)
 
     def _are_constants(self, starts: Ints) -> Bools:
         """They run straight into an undefined word, or branch into the middle of an FDE."""

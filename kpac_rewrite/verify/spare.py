@@ -127,8 +127,9 @@ class _Conventions:
         calls = np.flatnonzero(self._returning_calls() & self._direct & (self._after != 0))
         callees = distinct(self._part(self._liveness.target[calls]))
         callees = callees[~member(self._changing, callees)]
-        source, target = self._edges  # What a function has saved, its callees need not keep.
-        needed = ~member(self._savers, source)
+        # What a function has saved, its callees need not keep. Nor can one that changes it anyway.
+        source, target = self._edges
+        needed = ~member(self._savers, source) & ~member(self._changing, target)
         yield _closure(callees, source[needed], target[needed]), "a caller goes on to read"
         yield self._switching(), "code behind an indirect jump reads"
 
