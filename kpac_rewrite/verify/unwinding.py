@@ -243,7 +243,8 @@ def compare(
     new = [
         (index, fde)
         for index, fde in enumerate(frames.fdes)
-        if all(fde.start not in s for s in stubs)
+        # That of an added stub begins a word early.
+        if all(fde.start not in s and not fde.start + 4 == s.start < fde.end for s in stubs)
     ]
     before, after = ([fde[:2] for fde in fdes] for fdes in (original.fdes, [f for _, f in new]))
     if before != after:
