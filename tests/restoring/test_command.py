@@ -74,6 +74,7 @@ def test_every_format_comes_back_with_equal_programs(tmp_path):
     assert restored == {
         *("archive", "zip", "wheel", "deb", "ipk", "apk", "rpm"),
         *("ext", "squashfs", "disk", "oci", "compressed"),
+        *("fat", "erofs", "ubi", "ubifs", "android-sparse", "u-boot", "sysupgrade"),
     }
 
 

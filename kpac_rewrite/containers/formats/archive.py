@@ -232,6 +232,9 @@ class Archive(Format):
         if head[0] == 0:
             return _Part(start, skip_zeros(view, start), view)
         if start and isinstance(view, View):
+            # Erased flash, as at the end of a UBI volume.
+            if not any(chunk.strip(b"\xff") for chunk in chunks(view, start, view.size)):
+                return _Part(start, view.size, view)
             # The configuration's length stands before its checksum and the magic.
             trailer = view.read(max(0, view.size - 20), 20)
             length = int.from_bytes(trailer[:4], "little")
