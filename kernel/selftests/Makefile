@@ -11,7 +11,7 @@ CFLAGS ?= -O2 -Wall -Wextra
 override CFLAGS += -D_GNU_SOURCE -mbranch-protection=none -I../src/arch/arm64/include/uapi
 
 TESTS := signing report limit transparency mailbox table older keypage secrecy sampling budget \
-	 service suspend presence syscalls
+	 service suspend presence syscalls features
 SHARED := $(addprefix $(O)/,harness.o client.o mappings.o registers.o)
 HEADERS := harness.h client.h ../src/arch/arm64/include/uapi/asm/kpac_abi.h
 

@@ -3,6 +3,7 @@
 #include <sys/klog.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
+#include <sys/swap.h>
 #include <time.h>
 
 #include "harness.h"
@@ -183,6 +184,25 @@ void need_tracing(void)
 	need_disruption();
 	if (access(TRACING "events", F_OK) && mount("tracefs", TRACING, "tracefs", 0, NULL))
 		skip("needs tracing");
+}
+
+/* $KPAC_TEST_SWAP names a device of 256 MiB or more. It is overwritten, and stays in use. */
+void need_swap(void)
+{
+	const char *device = getenv("KPAC_TEST_SWAP");
+	uint32_t *first = calloc(1, PAGE);
+	int fd;
+
+	if (!device)
+		skip("needs KPAC_TEST_SWAP");
+	if (strstr(read_text("/proc/swaps") ?: "", device))
+		return;
+
+	first[256] = 1;				/* the version */
+	first[257] = (256 << 20) / PAGE - 1;	/* the last page */
+	memcpy((char *)first + PAGE - 10, "SWAPSPACE2", 10);
+	fd = open(device, O_WRONLY | O_EXCL);
+	CHECK(write(fd, first, PAGE) == (ssize_t)PAGE && !close(fd) && !swapon(device, 0));
 }
 
 void set(const char *setting, const char *value)

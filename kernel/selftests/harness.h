@@ -77,6 +77,7 @@ void need_disruption(void);
 void need_patience(void);
 void need_cpus(int count);
 void need_tracing(void);
+void need_swap(void);
 void set(const char *setting, const char *value);
 
 /* mappings.c */

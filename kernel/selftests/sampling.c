@@ -75,10 +75,11 @@ static int count_showing(const struct sample *samples, u64 word, u64 mask)
 	return count;
 }
 
+/* KASAN divides each address by 8. */
 static bool looks_random(u64 word)
 {
-	return (uint16_t)((word >> 48) + 1) > 1 && (word & KPAC_ADDRESS_MASK) != POINTER &&
-	       __builtin_popcountl(word) > 16;
+	return (uint16_t)((word >> 48) + 1) > 1 && word >> 48 != 0xffff / 8 &&
+	       (word & KPAC_ADDRESS_MASK) != POINTER && __builtin_popcountl(word) > 16;
 }
 
 static void check_no_state_shows(action *act)
@@ -90,10 +91,13 @@ static void check_no_state_shows(action *act)
 	for (int i = 0; i < SAMPLES; i++) {
 		for (int x = 0; x < REGISTERS; x++) {
 			u64 word = first[i].x[x];
+			bool is_state = looks_random(word) && !count_showing(other, word, 0) &&
+					count_showing(first, word, 0) >= OFTEN &&
+					count_showing(again, word, 0) >= OFTEN;
 
-			CHECK(!looks_random(word) || count_showing(other, word, 0) ||
-			      count_showing(first, word, 0) < OFTEN ||
-			      count_showing(again, word, 0) < OFTEN);
+			if (is_state)
+				printf("# x%d is %016lx\n", x, word);
+			CHECK(!is_state);
 		}
 	}
 }

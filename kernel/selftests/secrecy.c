@@ -305,12 +305,12 @@ TEST(core_dump_shows_no_key)
 	CHECK(!rmdir(directory));
 }
 
-TEST(perf_sample_shows_no_key)
+static void check_samples_of(uint32_t type, u64 event)
 {
 	struct perf_event_attr attributes = {
 		.size			= sizeof(attributes),
-		.type			= PERF_TYPE_SOFTWARE,
-		.config			= PERF_COUNT_SW_CPU_CLOCK,
+		.type			= type,
+		.config			= event,
 		.sample_period		= 2000000,
 		.sample_type		= PERF_SAMPLE_IP | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_REGS_INTR,
 		.sample_regs_user	= (1UL << 33) - 1,
@@ -331,7 +331,7 @@ TEST(perf_sample_shows_no_key)
 		volatile struct perf_event_mmap_page *ring;
 
 		if (fd < 0)
-			skip("needs perf events");
+			skip(type == PERF_TYPE_HARDWARE ? "needs a PMU" : "needs perf events");
 		ring = mmap(NULL, 5 * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 		CHECK(ring != MAP_FAILED);
 		while (ring->data_head < 16 * sizeof(*sample))
@@ -346,4 +346,14 @@ TEST(perf_sample_shows_no_key)
 		}
 		CHECK(!munmap((void *)ring, 5 * PAGE) && !close(fd));
 	}
+}
+
+TEST(perf_sample_shows_no_key)
+{
+	check_samples_of(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_CPU_CLOCK);
+}
+
+TEST(sample_by_the_pmu_shows_no_key)
+{
+	check_samples_of(PERF_TYPE_HARDWARE, PERF_COUNT_HW_CPU_CYCLES);
 }

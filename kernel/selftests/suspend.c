@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Suspend the machine under a busy program, and have the real-time clock wake it. */
+/* Suspend or hibernate the machine under a busy program. */
 #include "client.h"
 
 #define ALARM	"/sys/class/rtc/rtc0/wakealarm"
@@ -32,14 +32,25 @@ static bool suspend_for(int seconds)
 	return write_text(WAKEUPS, count) && write_text("/sys/power/state", "mem");
 }
 
-TEST(requests_survive_suspend)
+static void suspend(void)
 {
+	for (int seconds = 4; !suspend_for(seconds); seconds *= 2)
+		CHECK(seconds < 100);
+}
+
+/* This writes an image of memory, and at once resumes from it. */
+static void hibernate(void)
+{
+	CHECK(write_text("/sys/power/resume", getenv("KPAC_TEST_SWAP")));
+	CHECK(write_text("/sys/power/disk", "test_resume") && write_text("/sys/power/state", "disk"));
+	CHECK(kernel_logged("hibernation exit"));
+}
+
+static void check_requests_survive(void (*sleep)(void))
+{
+	u64 signed_pointer = svc_sign(POINTER, MODIFIER);
 	struct header *table;
 	pthread_t thread;
-
-	need_disruption();
-	if (access(ALARM, W_OK) || !strstr(read_text("/sys/power/state") ?: "", "mem"))
-		skip("needs suspend and a clock with an alarm");
 
 	need_service_core();
 	open_mailbox();
@@ -47,11 +58,29 @@ TEST(requests_survive_suspend)
 	CHECK(!pthread_create(&thread, NULL, keep_asking, NULL));
 	check_served();
 
-	for (int seconds = 4; !suspend_for(seconds); seconds *= 2)
-		CHECK(seconds < 100);
+	sleep();
 
-	CHECK(header() == table);
+	/* Hibernation first frees what memory it can. */
+	CHECK(header() == table || sleep == hibernate);
+	CHECK(cached_sign(POINTER, MODIFIER) == signed_pointer);
 	check_served();
 	stop = true;
 	pthread_join(thread, NULL);
+}
+
+TEST(requests_survive_suspend)
+{
+	need_disruption();
+	if (access(ALARM, W_OK) || !strstr(read_text("/sys/power/state") ?: "", "mem"))
+		skip("needs suspend and a clock with an alarm");
+	check_requests_survive(suspend);
+}
+
+TEST(requests_survive_hibernation)
+{
+	need_disruption();
+	if (!strstr(read_text("/sys/power/state") ?: "", "disk"))
+		skip("needs hibernation");
+	need_swap();
+	check_requests_survive(hibernate);
 }

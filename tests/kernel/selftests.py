@@ -10,7 +10,7 @@ KERNEL = REPOSITORY / "kernel"
 ABI_HEADER = KERNEL / "src/arch/arm64/include/uapi/asm/kpac_abi.h"
 SUITES = (
     *("signing", "report", "limit", "transparency", "mailbox", "table", "older", "keypage"),
-    *("secrecy", "sampling", "budget", "service", "suspend", "presence", "syscalls"),
+    *("secrecy", "sampling", "budget", "service", "suspend", "presence", "syscalls", "features"),
 )
 
 _SOURCE = KERNEL / "selftests"
@@ -19,6 +19,12 @@ _TAP_LINE = re.compile(r"^(ok|not ok) \d+ (\w+)(?: # SKIP (.*))?$", re.MULTILINE
 
 def cases_of(suite):
     return re.findall(r"^TEST\((\w+)\)", (_SOURCE / f"{suite}.c").read_text(), re.MULTILINE)
+
+
+def for_a_distribution():
+    """The cases that need distro.config."""
+    others = ("requests_survive_hibernation", "sample_by_the_pmu_shows_no_key")
+    return [*cases_of("features"), *others]
 
 
 def run_selftests(*chosen, append="", **machine):

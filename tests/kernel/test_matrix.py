@@ -13,14 +13,14 @@ import pytest
 from kpac_rewrite.vm.build import build_kernel
 from tests.anywhere.systems import check_system
 from tests.kernel.boot import boot
-from tests.kernel.selftests import cases_of, run_selftests
+from tests.kernel.selftests import cases_of, for_a_distribution, run_selftests
 from tests.kernel.sources import kernel_without_kpac, linux_archive
 from tests.kernel.userland import run_stress, shell
 from tests.support.guest import PAC_CPU
 
 pytestmark = [pytest.mark.guest, pytest.mark.kernels]
 
-KEY_PAGE_CASES = ("routines_agree_with_the_kernel", *cases_of("secrecy"))
+KEY_PAGE_CASES = {"routines_agree_with_the_kernel", *cases_of("secrecy")} - {*for_a_distribution()}
 MAILBOX_CASES = ("service_core_answers", "top_level_entries_come_and_go")
 POLLING_CASES = ("polling_does_not_hold_up_rcu", "function_tracer_comes_and_goes_while_polling")
 DEBUG = {
@@ -42,6 +42,8 @@ class Board:
     """Cases that may not be skipped."""
     logged: str = "siphash matches"
     """Shows that the kernel booted as the kind that was meant."""
+    for_selftests: dict = field(default_factory=dict)
+    """Added to `machine`."""
     source: Path | None = None
     """In place of Debian's."""
 
@@ -72,6 +74,17 @@ BOARDS = {
     "pi4-debug": Board(("offline", "pi4", "debug"), **DEBUG),
     "debian-folded": Board(("bare", "debian")),
     "debian-lpa2": Board(("bare", "debian"), machine={"cpu": PAC_CPU}, logged="(LPA2)"),
+    "distro-kasan": Board(
+        ("bare", "distro", "kasan"),
+        # On an A72, KVM's cpu_set_hyp_vector() reads past an array when a CPU comes back online.
+        machine={"cpu": "cortex-a53"},
+        must_pass=(*MAILBOX_CASES, *for_a_distribution()),
+        logged="KernelAddressSanitizer initialized",
+        for_selftests={
+            "append": "KPAC_TEST_SWAP=/dev/ram0",
+            "qemu_arguments": ("-machine", "virtualization=on"),
+        },
+    ),
     "pi5": Board(("bare", "pi5"), machine={"cpu": "cortex-a76"}),
     "64k": Board(("bare", "64k"), backend="siphash", machine={"cpu": "neoverse-n1"}),
 }
@@ -84,7 +97,7 @@ def boot_options(board, directory):
 
 
 def check_selftests(board, machine, *chosen):
-    verdicts, text, log = run_selftests(*chosen, **machine)
+    verdicts, text, log = run_selftests(*chosen, **machine, **board.for_selftests)
     print(*re.findall(r"^# .*", text, re.MULTILINE), sep="\n")
     assert "failed" not in verdicts.values(), text
     assert all(verdicts[case] == "passed" for case in board.must_pass), text

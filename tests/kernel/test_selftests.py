@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernel.selftests import SUITES, cases_of, run_selftests
+from tests.kernel.selftests import SUITES, cases_of, for_a_distribution, run_selftests
 from tests.support.guest import PAC_CPU
 
 pytestmark = pytest.mark.guest
@@ -12,7 +12,7 @@ LONG = {
     "ten_thousand_threads_stay_within_the_cap": "budget",
     "ten_thousand_processes_leak_nothing": "service",
 }
-IN_THE_MATRIX = {"gigantic_pages_come_and_go"}
+IN_THE_MATRIX = {"gigantic_pages_come_and_go", *for_a_distribution()}
 UNSEEDED = "first_request_waits_for_the_generator"
 ON_THE_BIG_MACHINE = (
     "transparency sve_state_is_kept",
