@@ -72,7 +72,7 @@ def test_the_command_runs_once_the_images_own_init_is_up(tmp_path, kind):
 
 @pytest.mark.guest
 def test_a_check_that_fails_during_the_boot_is_reported(tmp_path):
-    root = firmware(tmp_path / "root", "/victim attack")
+    root = firmware(tmp_path / "root", "[ ! -e /victim ] || /victim attack")
     assert "came up, and no check failed" in boot(root).stderr
     victim = cross_compile(REPOSITORY / "examples/demo/victim.c", root / "victim", "-static")
     harden_file(victim, victim, Options())
