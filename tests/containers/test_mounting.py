@@ -61,7 +61,8 @@ def test_erofs_ubifs_and_fat(tmp_path):
             for age in ("old", "new")
         )
         assert old == new and len(new) > len(rootfs.PROGRAMS), log
-        assert any("security.capability" in line for line in new)
+    # The original UBIFS shows no attributes to keep.
+    assert any(line.startswith("new-erofs ./bin/capable security.capability") for line in lines)
     for kind in ("erofs", "ubifs", "fat"):
         assert (
             f"sum new-{kind} {checksum}  mnt/bin/setuid" in lines and f"ran new-{kind} 0" in lines
